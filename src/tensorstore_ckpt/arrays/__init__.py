@@ -1,0 +1,1 @@
+"""Arrays that are read a part at a time, whatever holds them."""

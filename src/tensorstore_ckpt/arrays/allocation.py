@@ -1,0 +1,50 @@
+"""Memory for the arrays that reads return."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..format.dtypes import DType, NDArray
+from ..format.grid import Shape, ceil_div
+
+# torch and JAX align their own arrays so, and their kernels may round differently on others.
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 16 << 20
+_SMALLEST_IN_SLAB = 64 << 10
+
+
+def _aligned_bytes(nbytes: int, alignment: int) -> NDArray:
+    memory = np.empty(nbytes + alignment, np.uint8)
+    return memory[-memory.__array_interface__["data"][0] % alignment :][:nbytes]
+
+
+def allocate(shape: Shape, dtype: DType) -> NDArray:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _CACHE_LINE:
+        return np.empty(shape, dtype.carrier)
+    memory = _aligned_bytes(nbytes, _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _CACHE_LINE)
+    return np.ndarray(shape, dtype.carrier, memory)
+
+
+class Slabs:
+    """Cuts arrays of middle size from slabs, which NumPy backs with huge pages.
+
+    Faulting in small pages takes a third of a load's time. The price is that such an array keeps its slab alive.
+    """
+
+    def __init__(self) -> None:
+        self._free: NDArray = np.empty(0, np.uint8)
+        self._handed_out = 0
+
+    def allocate(self, shape: Shape, dtype: DType) -> NDArray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        self._handed_out += nbytes
+        if not _SMALLEST_IN_SLAB <= nbytes <= _SLAB_BYTES // 4 or self._handed_out <= _SLAB_BYTES // 4:
+            return allocate(shape, dtype)
+        if len(self._free) < nbytes:
+            self._free = _aligned_bytes(_SLAB_BYTES, _HUGE_PAGE)
+        memory, self._free = self._free[:nbytes], self._free[ceil_div(nbytes, _CACHE_LINE) * _CACHE_LINE :]
+        return np.ndarray(shape, dtype.carrier, memory)

@@ -1,0 +1,118 @@
+"""The small interface behind which stored, foreign and live arrays look alike. Values are carriers."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..format.dtypes import DType, NDArray
+from ..format.grid import Box, Grid, Shape, box_shape, intersect, relative, row_grid, whole_box
+
+
+def part(values: NDArray, box: Box) -> NDArray:
+    """A view of a box, which is an array even with no axes."""
+    return values[box] if box else values
+
+
+class Array(ABC):
+    dtype: DType
+    # The units in which the array is best read.
+    grid: Grid
+    # Whether the grid is a checkpoint's, which a copy should keep.
+    keeps_grid = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.grid.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.grid.shape) * self.dtype.itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.grid.chunks) * self.dtype.itemsize
+
+    @abstractmethod
+    def read_box(self, box: Box, out: NDArray) -> None:
+        """Fill `out`, of any strides, on the calling thread."""
+
+    def read_chunk(self, index: int, out: NDArray) -> None:
+        self.read_box(self.grid.box(index), out)
+
+    def values(self, box: Box | None = None) -> NDArray:
+        """A box, or everything. It may be a view of live memory, so do not change it."""
+        box = whole_box(self.shape) if box is None else box
+        out = np.empty(box_shape(box), self.dtype.carrier)
+        if out.size:
+            self.read_box(box, out)
+        return out
+
+    def prepared(self, grid: Grid) -> Array:
+        """These values in a form from which each chunk of `grid` is cheap to read. It may hold them all in memory."""
+        return self if grid == self.grid else MemoryArray(self.values(), self.dtype)
+
+    def digest(self, index: int) -> bytes | None:
+        """The digest of a chunk, if it is known with no read of the values."""
+        return None
+
+    def stored_bytes(self) -> int:
+        return self.nbytes
+
+    @property
+    def mappable(self) -> bool:
+        return False
+
+    def map(self) -> NDArray:
+        """A copy-on-write view of the file, if `mappable`."""
+        raise UnsupportedError("The array cannot be mapped.")
+
+
+class ChunkedArray(Array):
+    """An array that can only be read in whole chunks."""
+
+    @abstractmethod
+    def _decode_chunk(self, index: int, out: NDArray) -> None:
+        """Fill `out`, which is contiguous."""
+
+    def read_chunk(self, index: int, out: NDArray) -> None:
+        if out.flags.c_contiguous:
+            self._decode_chunk(index, out)
+        else:
+            out[...] = self._chunk(index, out.shape)
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        for index in self.grid.overlapping(box):
+            chunk_box = self.grid.box(index)
+            common = intersect(box, chunk_box)
+            target = part(out, relative(common, box))
+            if common == chunk_box:
+                self.read_chunk(index, target)
+            else:
+                target[...] = self._chunk(index, box_shape(chunk_box))[relative(common, chunk_box)]
+
+    def _chunk(self, index: int, shape: Shape) -> NDArray:
+        chunk = np.empty(shape, self.dtype.carrier)
+        self._decode_chunk(index, chunk)
+        return chunk
+
+
+class MemoryArray(Array):
+    """Live memory, with any strides."""
+
+    def __init__(self, carrier: NDArray, dtype: DType) -> None:
+        self.dtype = dtype
+        self.grid = row_grid(carrier.shape, dtype.itemsize)
+        self.carrier = carrier
+
+    def values(self, box: Box | None = None) -> NDArray:
+        return self.carrier if box is None else part(self.carrier, box)
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        out[...] = part(self.carrier, box)
+
+    def prepared(self, grid: Grid) -> Array:
+        return self

@@ -1,0 +1,35 @@
+"""Floating values as another floating type, converted a chunk at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..format.dtypes import DType, NDArray
+from ..format.grid import Box
+from .array import Array
+
+
+def cast(array: Array, dtype: DType | None) -> Array:
+    """A 0-d tensor is left alone: it is a counter such as Adam's step, which bf16 would round."""
+    if dtype is None or dtype is array.dtype or array.dtype.kind != "float" or not array.shape:
+        return array
+    return _CastArray(array, dtype)
+
+
+def convert(values: NDArray, dtype: np.dtype[np.generic]) -> NDArray:
+    """`astype`, also between two narrow types that have no direct conversion."""
+    with np.errstate(all="ignore"):
+        if not np.can_cast(values.dtype, dtype, "unsafe"):
+            values = values.astype(np.complex64 if values.dtype.name == "complex32" else np.float32)
+        return values.astype(dtype, copy=False)
+
+
+class _CastArray(Array):
+    def __init__(self, source: Array, dtype: DType) -> None:
+        self.dtype = dtype
+        self.grid = source.grid
+        self._source = source
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        values = self._source.values(box).view(self._source.dtype.numpy)
+        out[...] = convert(values, self.dtype.numpy).view(self.dtype.carrier)

@@ -1,0 +1,57 @@
+"""A tensor as an encoding and its arrays, on its way into or out of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ..format.dtypes import DTYPES, DType
+from ..format.encodings import Kind, Packed, SparseCoo
+from ..format.grid import Shape
+from ..format.limits import within_limits
+from .array import Array
+from .packed import UnpackedArray, packed_bytes
+from .sparse import DenseView
+
+
+class TensorData(NamedTuple):
+    kind: Kind
+    arrays: tuple[Array, ...]
+    # Equal for tied tensors, as long as both are alive.
+    identity: Hashable | None = None
+
+    def dense(self) -> Array:
+        """The tensor's elements."""
+        encoding = self.kind.encoding
+        if isinstance(encoding, Packed):
+            return UnpackedArray(self.arrays[0], encoding.shape, DTYPES[encoding.dtype])
+        if isinstance(encoding, SparseCoo):
+            return DenseView(self.arrays[0], self.arrays[1], encoding.shape)
+        return self.arrays[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.dense().shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.dense().dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self.arrays])
+
+    def is_consistent(self) -> bool:
+        """Whether the arrays are those that the encoding needs."""
+        encoding, first = self.kind.encoding, self.arrays[0]
+        if isinstance(encoding, Packed | SparseCoo) and not within_limits(encoding.shape):
+            return False
+        if isinstance(encoding, Packed):
+            bits = DTYPES[encoding.dtype].bits if encoding.dtype in DTYPES else 8
+            return bits < 8 and (first.dtype.name, first.shape) == ("uint8", (packed_bytes(encoding.shape, bits),))
+        if isinstance(encoding, SparseCoo):
+            if first.dtype.name != "int64" or len(first.shape) != 2 or first.shape[0] > len(encoding.shape):
+                return False
+            sparse_axes, count = first.shape
+            return self.arrays[1].shape == (count, *encoding.shape[sparse_axes:])
+        return encoding is None or (first.dtype.name == "uint32" and len(first.shape) > 0)

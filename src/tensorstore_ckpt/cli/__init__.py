@@ -1,0 +1,1 @@
+"""The `tsckpt` command: parsing and printing only."""

@@ -1,0 +1,60 @@
+"""`tsckpt verify` and `tsckpt diff`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ..operations import diff as diffing
+from ..operations import verify as verifying
+from .options import DAMAGED_OR_DIFFERENT, AsJson, SourcePath, Threads, wants_progress
+from .output import counted, print_json, print_table, say, show_name, size
+
+
+def verify(path: SourcePath, threads: Threads = None, as_json: AsJson = False) -> None:
+    """Read and check every byte. Exits with 1 if anything is damaged."""
+    report = verifying.verify(path, threads=threads, progress=wants_progress())
+    if as_json:
+        print_json({"ok": report.ok} | vars(report))
+    elif report.ok:
+        caveat = "" if report.checksums else " This format has no checksums, so only its structure was checked."
+        say(f"OK: {counted(report.tensors, 'tensor')}, {size(report.raw_bytes)}.{caveat}")
+    else:
+        for problem in report.problems:
+            say(problem.message)
+        say(f"DAMAGED: {counted(len(report.problems), 'problem')}.")
+    raise typer.Exit(0 if report.ok else DAMAGED_OR_DIFFERENT)
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="A", help="The earlier checkpoint.")],
+    after: Annotated[str, typer.Argument(metavar="B", help="The later checkpoint.")],
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two checkpoints bit for bit. Exits with 1 if tensors or plain values differ."""
+    report = diffing.diff(before, after, threads=threads, progress=wants_progress())
+    if as_json:
+        print_json({"equal": report.equal} | vars(report))
+    else:
+        _print_differences(report)
+    raise typer.Exit(0 if report.equal else DAMAGED_OR_DIFFERENT)
+
+
+def _print_differences(report: diffing.DiffReport) -> None:
+    rows = [("added", show_name(name), "") for name in report.added]
+    rows += [("removed", show_name(name), "") for name in report.removed]
+    for change in report.changed:
+        detail = f"{change.before} -> {change.after}"
+        if change.changed_fraction is not None:
+            detail = f"{100 * change.changed_fraction:.4g}% of elements, by at most {change.max_difference:.4g}"
+        rows.append(("changed", show_name(change.name), detail))
+    rows += [("value", show_name(name), "") for name in report.values]
+    rows += [("metadata", show_name(name), "") for name in report.metadata]
+    print_table(rows, "<<<")
+    if report.equal:
+        say(f"Equal: {counted(report.unchanged, 'tensor')}.")
+    else:
+        counts = f"{len(report.added):,} added, {len(report.removed):,} removed, {len(report.changed):,} changed"
+        say(f"Different: {counts}, {report.unchanged:,} unchanged; {counted(len(report.values), 'plain value')}.")

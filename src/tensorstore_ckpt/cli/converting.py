@@ -1,0 +1,54 @@
+"""`tsckpt convert`."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+import typer
+
+from ..errors import UsageError
+from ..operations import convert as converting
+from ..rules import CODEC_NAMES
+from ..writing.target import CONTAINERS
+from .options import AsJson, Prefix, Select, Threads, wants_progress
+from .output import counted, print_json, say, share, size
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A checkpoint, a safetensors file or folder, or hf://owner/model.")],
+    target: Annotated[str, typer.Argument(help="*.tsckpt for one file, *.zarr for a directory.")],
+    codec: Annotated[str, typer.Option(help=f"One of {', '.join(CODEC_NAMES)}. 'none' can be mapped.")] = "auto",
+    level: Annotated[int | None, typer.Option(help="The codec's level.")] = None,
+    chunk_size: Annotated[str | None, typer.Option(help="Uncompressed bytes per chunk, such as 256KiB.")] = None,
+    container: Annotated[str | None, typer.Option(help=f"One of {', '.join(CONTAINERS)}, whatever the suffix.")] = None,
+    prefix: Prefix = None,
+    select: Select = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a checkpoint or a safetensors model into our format, a chunk at a time."""
+    report = converting.convert(
+        source,
+        target,
+        prefix=prefix,
+        select=select or None,
+        codec=codec,
+        level=level,
+        chunk_size=None if chunk_size is None else _parse_size(chunk_size),
+        container=container,
+        threads=threads,
+        progress=wants_progress(),
+    )
+    if as_json:
+        print_json(report)
+        return
+    sizes = f"{size(report.raw_bytes)} in {size(report.stored_bytes)} ({share(report.stored_bytes, report.raw_bytes)})"
+    say(f"Wrote {target}: {counted(report.tensors, 'tensor')}, {sizes}, {report.seconds:.2f} s.")
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmg])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise UsageError(f"{text!r} is not a size. Write it as 65536, 256KiB or 4MB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))

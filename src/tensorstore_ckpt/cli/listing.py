@@ -1,0 +1,98 @@
+"""`tsckpt info` and `tsckpt ls`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from ..operations.summary import TensorSummary, checkpoint_summary, tensor_summaries
+from ..reading.checkpoint import open, picked
+from .options import AsJson, Prefix, Select, SourcePath
+from .output import counted, plain, print_json, print_table, say, share, show_name, size
+
+_LONGEST_VALUE = 200
+_DEEPEST = 100
+_FORMATS = {"file": "single file (Zarr v3 in ZIP)", "directory": "Zarr v3 directory"}
+
+
+def info(path: SourcePath, as_json: AsJson = False) -> None:
+    """Summarise a checkpoint: id, parameter count, sizes and metadata."""
+    with open(path) as checkpoint:
+        summary = checkpoint_summary(checkpoint)
+    if as_json:
+        print_json(summary)
+        return
+    stored, raw = summary["stored_bytes"], summary["raw_bytes"]
+    rows = [("path", summary["path"]), ("format", _FORMATS.get(summary["format"], summary["format"]))]
+    rows += [(key, str(summary[key])) for key in ("version", "id", "created", "writer") if summary.get(key)]
+    rows += [
+        ("tensors", f"{summary['tensors']:,}" + (f" ({summary['tied']:,} tied)" if summary["tied"] else "")),
+        ("parameters", f"{summary['parameters']:,}"),
+        ("types", ", ".join(f"{name} ({count:,})" for name, count in summary["parameters_by_dtype"].items())),
+        ("codecs", ", ".join(f"{name} ({counted(n, 'tensor')})" for name, n in summary["tensors_by_codec"].items())),
+        ("raw size", size(raw)),
+        ("stored size", f"{size(stored)} ({share(stored, raw)} of raw)"),
+    ]
+    for place, (key, value) in enumerate(plain(summary["metadata"]).items()):
+        text = f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        rows.append(("" if place else "metadata", text[:_LONGEST_VALUE] + " ..." * (len(text) > _LONGEST_VALUE)))
+    print_table(rows, "<<")
+
+
+def ls(
+    path: SourcePath,
+    prefix: Prefix = None,
+    select: Select = None,
+    tree: Annotated[bool, typer.Option("--tree", help="Group the names at each '/' and '.', with totals.")] = False,
+    depth: Annotated[int | None, typer.Option(min=1, help="Show the tree down to this level.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the tensors with their types, shapes and sizes."""
+    with open(path) as checkpoint:
+        tensors = tensor_summaries(picked(checkpoint, prefix, select or None))
+    if as_json:
+        print_json(tensors)
+        return
+    if tree or depth:
+        rows = list(_tree_rows([(tensor.name, tensor) for tensor in tensors], 0, depth or _DEEPEST))
+    else:
+        rows = [_tensor_row(show_name(tensor.name), tensor) for tensor in tensors]
+    print_table(rows, "<<<>>>", ("name", "type", "shape", "parameters", "raw", "stored"))
+    parameters, raw, stored = _totals(tensors)
+    say(f"{counted(len(tensors), 'tensor')}, {parameters} parameters, {raw} raw, {stored} stored")
+
+
+def _totals(tensors: Sequence[TensorSummary]) -> tuple[str, str, str]:
+    distinct = [tensor for tensor in tensors if tensor.tied_to is None]
+    return (
+        f"{sum(tensor.parameters for tensor in distinct):,}",
+        size(sum(tensor.raw_bytes for tensor in distinct)),
+        size(sum(tensor.stored_bytes for tensor in distinct)),
+    )
+
+
+def _tensor_row(label: str, tensor: TensorSummary) -> tuple[str, ...]:
+    dtype = tensor.dtype + {"coo": " sparse", "key": " key"}.get(tensor.encoding, "")
+    if tensor.tied_to is not None:
+        return f"{label} -> {tensor.tied_to}", dtype, str(list(tensor.shape)), "", "", "tied"
+    return label, dtype, str(list(tensor.shape)), *_totals([tensor])
+
+
+def _tree_rows(tensors: list[tuple[str, TensorSummary]], level: int, depth: int) -> Iterator[tuple[str, ...]]:
+    """`tensors` pairs each with what is left of its name."""
+    groups: dict[str, list[tuple[str, TensorSummary]]] = {}
+    for rest, tensor in tensors:
+        head, *tail = re.split(r"(?<=[/.])", rest, maxsplit=1)
+        groups.setdefault(head, []).append(("".join(tail), tensor))
+    for head in sorted(groups, key=lambda text: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text)):
+        members, indent = groups[head], "  " * level
+        if len(members) == 1:
+            yield _tensor_row(indent + show_name(head + members[0][0]), members[0][1])
+            continue
+        yield indent + head, "", counted(len(members), "tensor"), *_totals([tensor for _, tensor in members])
+        if level + 1 < depth:
+            yield from _tree_rows(members, level + 1, depth)

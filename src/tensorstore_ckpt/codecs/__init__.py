@@ -1,0 +1,1 @@
+"""Chunk codecs: bytes in, bytes out."""

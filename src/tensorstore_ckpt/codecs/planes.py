@@ -1,0 +1,62 @@
+"""Byte planes, and the choice of a coder for each.
+
+In trained weights the plane that holds the exponents has low entropy but no repeats, and the others are noise.
+Searching either for matches only costs time and size, so a sample picks the cheapest coder that pays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from ..format.checksums import Bytes
+from ..format.dtypes import NDArray
+from . import zstd
+
+# None leaves a plane as it is.
+Coder: TypeAlias = Callable[[Bytes], Bytes] | None
+
+_SAMPLE_RUNS = 8
+_SAMPLE_RUN_LENGTH = 512
+# Compression must save this share of the sample, to be worth decoding.
+_MIN_GAIN = 0.02
+# Matches must save this share over Huffman coding alone, which is several times as fast.
+_MIN_MATCH_GAIN = 0.05
+
+
+def split_planes(data: NDArray, itemsize: int) -> NDArray:
+    """Row p of the result holds byte p of each element in `data`."""
+    if itemsize == 1:
+        return data[None]
+    if itemsize > 8 or len(data) < 4096:
+        return np.ascontiguousarray(data.reshape(-1, itemsize).T)
+    planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
+    # Truncating overlapping, shifted words is vectorised, unlike a transpose. The last word would overrun the data.
+    words = np.ndarray((itemsize, planes.shape[1] - 1), f"<u{itemsize}", data, strides=(1, itemsize))
+    for plane, shifted in zip(planes, words, strict=True):
+        np.copyto(plane[:-1], shifted, casting="unsafe")
+    planes[:, -1] = data[-itemsize:]
+    return planes
+
+
+def sample_of(plane: NDArray) -> Bytes:
+    """Runs from all over a plane, long enough to show repeats."""
+    if len(plane) <= _SAMPLE_RUNS * _SAMPLE_RUN_LENGTH:
+        return plane
+    stride = len(plane) // _SAMPLE_RUNS
+    return plane[: stride * _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, stride)[:, :_SAMPLE_RUN_LENGTH].tobytes()
+
+
+def choose_zstd_coder(plane: NDArray, level: int) -> Coder:
+    if level > 1:  # The caller pays time for size, so do not trust a sample.
+        return lambda part: min(zstd.compress_huffman(part), zstd.compress(part, level), key=len)
+    sample = sample_of(plane)
+    with_matches = len(zstd.compress(sample, level))
+    if with_matches > (1 - _MIN_GAIN) * len(sample):
+        return None
+    if with_matches < (1 - _MIN_MATCH_GAIN) * len(zstd.compress_huffman(sample)):
+        return partial(zstd.compress, level=level)
+    return zstd.compress_huffman

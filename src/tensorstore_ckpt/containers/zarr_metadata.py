@@ -1,0 +1,123 @@
+"""The `zarr.json` documents, which only stock Zarr readers use."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from ..format.checksums import crc32c
+from ..format.dtypes import DTYPES
+from ..format.layout import Layout
+from ..format.manifest import Manifest
+from ..format.paths import MANIFEST_KEY, ZARR_JSON
+from .base import array_entries
+
+ATTRIBUTE = "tensorstore_ckpt"
+# What Zarr's crc32c codec appends.
+TRAILER = struct.Struct("<I")
+
+_GROUP = {"zarr_format": 3, "node_type": "group"}
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC32C = {"name": "crc32c"}
+_FILL_VALUES = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}
+_NO_CHUNK = b"\xff" * 16
+
+
+def _codecs(layout: Layout) -> list[dict[str, Any]]:
+    # The levels only matter to a tool that writes to the array.
+    if layout.codec == "none":
+        return [_LITTLE_ENDIAN]
+    compressors: list[dict[str, Any]] = []
+    if layout.codec in ("auto", "lz4"):
+        settings = {"cname": "zstd" if layout.codec == "auto" else "lz4", "clevel": 1, "shuffle": "shuffle"}
+        sizes = {"typesize": DTYPES[layout.dtype].itemsize, "blocksize": 0}
+        compressors = [{"name": "blosc", "configuration": settings | sizes}]
+    elif layout.codec == "zstd":
+        compressors = [{"name": "zstd", "configuration": {"level": 3, "checksum": False}}]
+    elif layout.codec == "gzip":
+        compressors = [{"name": "gzip", "configuration": {"level": 6}}]
+    return [_LITTLE_ENDIAN, *compressors, _CRC32C]
+
+
+def array_document(layout: Layout) -> dict[str, Any]:
+    codecs, chunk_shape = _codecs(layout), list(layout.chunks)
+    if layout.placement == "flat":
+        chunk_shape = [max(1, length) for length in layout.shape]
+    elif layout.shard is not None:
+        settings = {"chunk_shape": chunk_shape, "codecs": codecs, "index_codecs": [_LITTLE_ENDIAN, _CRC32C]}
+        codecs = [{"name": "sharding_indexed", "configuration": settings}]
+        chunk_shape = [step * count for step, count in zip(layout.chunks, layout.shard, strict=True)]
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(layout.shape),
+        "data_type": DTYPES[layout.dtype].zarr_name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": _FILL_VALUES.get(layout.dtype, 0),
+        "codecs": codecs,
+    }
+
+
+def shard_index(ranges: Sequence[tuple[int, int]], capacity: int) -> bytes:
+    """The end of a shard whose first chunks, trailers included, have these offsets and lengths."""
+    index = b"".join([struct.pack("<QQ", *entry) for entry in ranges]) + _NO_CHUNK * (capacity - len(ranges))
+    return index + TRAILER.pack(crc32c(index))
+
+
+def parent_groups(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+class ZarrHierarchy:
+    """Collects the documents of a group's arrays, and makes those of the groups above them."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, msgspec.Raw] = {}
+        self._by_layout: dict[Layout, msgspec.Raw] = {}
+
+    def add_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> bytes:
+        text = None if attributes else self._by_layout.get(layout)
+        if text is None:
+            document = array_document(layout)
+            true_type = {} if DTYPES[layout.dtype].standard else {"dtype": layout.dtype}
+            if true_type or attributes:
+                document["attributes"] = {ATTRIBUTE: true_type | attributes}
+            text = msgspec.Raw(msgspec.json.encode(document))
+            if not attributes:
+                self._by_layout[layout] = text
+        self._arrays[path] = text
+        return bytes(text)
+
+    def group_documents(self) -> Iterator[tuple[str, bytes]]:
+        """The key and text of each group's document, the root's last."""
+        groups = dict.fromkeys(group for path in self._arrays for group in parent_groups(path))
+        for group in groups:
+            yield f"{group}/{ZARR_JSON}", msgspec.json.encode(_GROUP)
+        # zarr-python takes a group with no such field for one that it must list by itself.
+        nested = _GROUP | _consolidated({})
+        # It also gathers siblings only when they stand together.
+        nodes = sorted((dict.fromkeys(groups, nested) | self._arrays).items(), key=_depth_and_parent)
+        root = _GROUP | {"attributes": {ATTRIBUTE: {"manifest": MANIFEST_KEY}}} | _consolidated(dict(nodes))
+        yield ZARR_JSON, msgspec.json.encode(root)
+
+
+def _depth_and_parent(node: tuple[str, object]) -> tuple[int, str]:
+    return node[0].count("/"), node[0].rpartition("/")[0]
+
+
+def _consolidated(nodes: dict[str, Any]) -> dict[str, Any]:
+    return {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes}}
+
+
+def zarr_keys(manifest: Manifest) -> list[str]:
+    """The key of every document and chunk object that a checkpoint has."""
+    keys = {ZARR_JSON: None}
+    for path, layout, _ in array_entries(manifest):
+        keys |= dict.fromkeys(f"{node}/{ZARR_JSON}" for node in (*parent_groups(path), path))
+        keys |= dict.fromkeys(layout.object_keys(path))
+    return list(keys)

@@ -1,0 +1,153 @@
+"""ZIP records, written by hand: `zipfile` is several times slower for many entries, and cannot align them."""
+
+from __future__ import annotations
+
+import re
+import struct
+import zlib
+from typing import NamedTuple
+
+from ..format.checksums import Bytes, crc32c, zip_crc32
+from ..format.paths import OWN_FOLDER
+from ..storage.outputs import Output
+
+LOCAL_SIGNATURE = b"PK\x03\x04"
+LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+_CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_ALIGNMENT_FIELD = struct.Struct("<HHH")
+
+# The first entry. It tells a checkpoint that was cut short from a foreign archive.
+MARKER_KEY = f"{OWN_FOLDER}/format"
+OFFSETS_KEY = f"{OWN_FOLDER}/offsets.bin"
+
+# Sizes and counts from these up go into zip64 fields.
+ZIP64_SIZE = 0xFFFFFFFF
+ZIP64_COUNT = 0xFFFF
+
+_STORED, _DEFLATED = 0, 8
+_HAS_DESCRIPTOR = 0x08
+_JANUARY_1980 = 0x21
+_MADE_ON_UNIX = 3 << 8 | 45
+_REGULAR_FILE = 0o100644 << 16
+
+_LOCATOR = re.compile(rb"(tsckpt1(?: [0-9a-f]{16}){5}) ([0-9a-f]{8})")
+LOCATOR_BYTES = len("tsckpt1") + 5 * 17 + 9
+
+
+class Locator(NamedTuple):
+    """The archive's comment: where our own objects start, so that opening skips the central directory."""
+
+    table: int
+    offsets: int
+    manifest: int
+    manifest_bytes: int
+    archive_bytes: int
+
+    def encode(self) -> bytes:
+        text = b"tsckpt1 %016x %016x %016x %016x %016x" % self
+        return b"%b %08x" % (text, crc32c(text))
+
+    @staticmethod
+    def parse(tail: bytes) -> Locator | None:
+        match = _LOCATOR.fullmatch(tail)
+        if match is None or crc32c(match[1]) != int(match[2], 16):
+            return None
+        return Locator(*(int(word, 16) for word in match[1].split()[1:]))
+
+
+class _OpenEntry(NamedTuple):
+    name: bytes
+    header_offset: int
+    data_offset: int
+    zip64: bool
+
+
+class ZipStream:
+    """Writes an archive front to back."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._directory = bytearray()
+        self._count = 0
+        self._entry: _OpenEntry | None = None
+        self._crc = 0
+
+    def add(self, key: str, *parts: Bytes, alignment: int = 1) -> int:
+        """Write an entry, and return the offset of its data."""
+        crc = size = 0
+        for part in parts:
+            crc = zip_crc32(part, crc)
+            size += len(part)
+        name, header_offset = key.encode(), self._output.position
+        data_offset = self._write_header(name, 0, _STORED, crc, size, size, size >= ZIP64_SIZE, alignment)
+        for part in parts:
+            self._output.write(part)
+        self._record(name, 0, _STORED, crc, size, size, header_offset)
+        return data_offset
+
+    def add_deflated(self, key: str, data: bytes) -> None:
+        name, header_offset = key.encode(), self._output.position
+        crc, packed = zip_crc32(data, 0), zlib.compress(data, 1, -zlib.MAX_WBITS)
+        self._write_header(name, 0, _DEFLATED, crc, len(packed), len(data), len(data) >= ZIP64_SIZE, 1)
+        self._output.write(packed)
+        self._record(name, 0, _DEFLATED, crc, len(packed), len(data), header_offset)
+
+    def begin(self, key: str, size: int, alignment: int) -> int:
+        """Start an entry whose checksum is known only at its end, and return the offset of its data."""
+        name, header_offset, zip64 = key.encode(), self._output.position, size >= ZIP64_SIZE
+        # Most writers leave the sizes at zero here, but TensorStore and streaming readers need them.
+        data_offset = self._write_header(name, _HAS_DESCRIPTOR, _STORED, 0, size, size, zip64, alignment)
+        self._entry, self._crc = _OpenEntry(name, header_offset, data_offset, zip64), 0
+        return data_offset
+
+    def append(self, data: Bytes) -> int:
+        """Continue the entry, and return the offset of `data` within it."""
+        assert self._entry is not None
+        offset = self._output.position - self._entry.data_offset
+        self._crc = zip_crc32(data, self._crc)
+        self._output.write(data)
+        return offset
+
+    def end(self) -> None:
+        entry, self._entry = self._entry, None
+        if entry is not None:
+            size = self._output.position - entry.data_offset
+            self._output.write(struct.pack("<4sIQQ" if entry.zip64 else "<4sIII", b"PK\x07\x08", self._crc, size, size))
+            self._record(entry.name, _HAS_DESCRIPTOR, _STORED, self._crc, size, size, entry.header_offset)
+
+    def finish(self, locator: Locator) -> None:
+        """Write the central directory, and `locator` with the archive's size filled in."""
+        start, size, count = self._output.position, len(self._directory), self._count
+        self._output.write(self._directory)
+        if count >= ZIP64_COUNT or max(start, size) >= ZIP64_SIZE:
+            end = struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, _MADE_ON_UNIX, 45, 0, 0, count, count, size, start)
+            self._output.write(end + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1))
+            count, size, start = 0xFFFF, 0xFFFFFFFF, 0xFFFFFFFF
+        self._output.write(struct.pack("<4sHHHHIIH", b"PK\x05\x06", 0, 0, count, count, size, start, LOCATOR_BYTES))
+        self._output.write(locator._replace(archive_bytes=self._output.position + LOCATOR_BYTES).encode())
+
+    def _write_header(
+        self, name: bytes, flags: int, method: int, crc: int, packed: int, size: int, zip64: bool, alignment: int
+    ) -> int:
+        extra = b""
+        if zip64:
+            extra, packed, size = struct.pack("<HHQQ", 1, 16, size, packed), 0xFFFFFFFF, 0xFFFFFFFF
+        end = self._output.position + LOCAL_HEADER.size + len(name) + len(extra)
+        if end % alignment:
+            padding = -(end + _ALIGNMENT_FIELD.size) % alignment
+            extra += _ALIGNMENT_FIELD.pack(0xD935, 2 + padding, alignment) + bytes(padding)
+        fields = (45 if zip64 else 20, flags, method, 0, _JANUARY_1980, crc, packed, size, len(name), len(extra))
+        self._output.write(LOCAL_HEADER.pack(LOCAL_SIGNATURE, *fields) + name + extra)
+        return self._output.position
+
+    def _record(self, name: bytes, flags: int, method: int, crc: int, packed: int, size: int, offset: int) -> None:
+        wide = []
+        if size >= ZIP64_SIZE:
+            wide, packed, size = [size, packed], 0xFFFFFFFF, 0xFFFFFFFF
+        if offset >= ZIP64_SIZE:
+            wide, offset = [*wide, offset], 0xFFFFFFFF
+        extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+        fields = (45 if wide else 20, flags, method, 0, _JANUARY_1980, crc, packed, size, len(name), len(extra))
+        header = _CENTRAL_HEADER.pack(b"PK\x01\x02", _MADE_ON_UNIX, *fields, 0, 0, 0, _REGULAR_FILE, offset)
+        self._directory += header + name + extra
+        self._count += 1

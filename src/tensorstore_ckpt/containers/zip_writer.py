@@ -1,0 +1,87 @@
+"""Writes the single file: the Zarr group as a ZIP archive."""
+
+from __future__ import annotations
+
+import warnings
+from typing import IO, Any
+
+import numpy as np
+
+from ..errors import CheckpointWarning
+from ..format.checksums import Bytes
+from ..format.layout import Layout
+from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
+from ..storage.commit import StagedFile
+from ..storage.outputs import Output, StreamOutput
+from .base import ContainerWriter, alignment
+from .zarr_metadata import TRAILER, ZarrHierarchy
+from .zip_records import MARKER_KEY, OFFSETS_KEY, Locator, ZipStream
+
+# TensorStore takes a larger entry for a missing one.
+_LARGEST_PORTABLE_ENTRY = 2 << 30
+
+
+class ZipWriter(ContainerWriter):
+    def __init__(self, label: str, target: StagedFile | IO[bytes]) -> None:
+        self.label = label
+        self._target = target
+        self._hierarchy = ZarrHierarchy()
+        # For each row of the chunk table, where its object starts.
+        self._offsets: list[int] = []
+
+    def create(self) -> None:
+        self._output: Output = (
+            self._target.create() if isinstance(self._target, StagedFile) else StreamOutput(self._target)
+        )
+        self._zip = ZipStream(self._output)
+        self._zip.add(MARKER_KEY, b"tensorstore_ckpt\n")
+
+    def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
+        self._path, self._layout = path, layout
+        self._zip.add(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
+        if layout.placement == "flat" and layout.nbytes > _LARGEST_PORTABLE_ENTRY:
+            warnings.warn(
+                f"{path!r} is uncompressed and above 2 GiB. TensorStore reads such a ZIP entry as zeros; "
+                "if it must read this checkpoint, save a directory (*.zarr).",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+        return layout
+
+    def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
+        layout = self._layout
+        if layout.placement == "chunks":
+            self._offsets.append(self._zip.add(layout.object_key(self._path, index), data, TRAILER.pack(crc32c)))
+            return 0
+        if index > 0:
+            self._offsets.append(self._offsets[-1])
+            return self._zip.append(data)
+        key = layout.object_key(self._path, 0)
+        if layout.grid.count == 1:
+            self._offsets.append(self._zip.add(key, data, alignment=alignment(layout)))
+            return 0
+        self._offsets.append(self._zip.begin(key, layout.nbytes, alignment(layout)))
+        return self._zip.append(data)
+
+    def end_array(self) -> None:
+        self._zip.end()
+
+    def commit(self, manifest: bytes, table: Bytes) -> int:
+        for key, text in self._hierarchy.group_documents():
+            if key == ZARR_JSON:  # It repeats every array's document, a third of the cost of a small tensor.
+                self._zip.add_deflated(key, text)
+            else:
+                self._zip.add(key, text)
+        table_offset = self._zip.add(TABLE_KEY, table)
+        offsets_offset = self._zip.add(OFFSETS_KEY, np.array(self._offsets, "<u8").tobytes())
+        manifest_offset = self._zip.add(MANIFEST_KEY, manifest)
+        self._zip.finish(Locator(table_offset, offsets_offset, manifest_offset, len(manifest), 0))
+        if isinstance(self._output, StreamOutput):
+            self._output.finish()
+        elif isinstance(self._target, StagedFile):
+            self._target.publish()
+        return self._output.position
+
+    def discard(self) -> None:
+        if isinstance(self._target, StagedFile):
+            self._target.discard()

@@ -1,0 +1,109 @@
+"""The exceptions that the library raises. Each message names the cause and a remedy."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class CheckpointError(Exception):
+    """Base of every error that the library raises."""
+
+    # The name of the tensor that the error concerns, if there is one.
+    tensor: str | None = None
+
+
+class NotFoundError(CheckpointError):
+    """A checkpoint, or a name in it, does not exist."""
+
+
+class CorruptError(CheckpointError):
+    """A checkpoint is cut short or damaged."""
+
+
+class UnsupportedError(CheckpointError):
+    """A file, a value or an operation is beyond this release or this system."""
+
+
+class ReplacedError(CheckpointError):
+    """A checkpoint was overwritten or deleted after it was opened."""
+
+
+class UsageError(CheckpointError, ValueError):
+    """An argument is invalid, or an object is used after it was closed."""
+
+
+class StorageError(CheckpointError, OSError):
+    """The operating system refused a read or a write. `errno` holds its reason."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+class MissingFileError(NotFoundError, FileNotFoundError):
+    """Lets `except FileNotFoundError` work as it does around other loaders."""
+
+
+class MissingNameError(NotFoundError, KeyError):
+    """Lets a checkpoint behave as a mapping."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class CheckpointWarning(UserWarning):
+    """The operation succeeded, but probably not as intended."""
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space or save to another disk.",
+    errno.EDQUOT: "Free some of your quota or save to another disk.",
+    errno.EFBIG: "Raise the limit on file size, or save as a directory (*.zarr).",
+    errno.EACCES: "Check the permissions of the file and its folder.",
+    errno.EPERM: "Check the permissions of the file and its folder.",
+    errno.EROFS: "Save to a writable file system.",
+    errno.EMFILE: "Close some files or raise `ulimit -n`.",
+    errno.ENOTDIR: "A part of the path is a file; choose another path.",
+    errno.ENAMETOOLONG: "Choose a shorter path.",
+    errno.EPIPE: "The receiving end closed early; check it and try again.",
+}
+
+
+def storage_error(error: OSError, action: str) -> StorageError:
+    """Restate a system error, with `action` such as "write 'a.tsckpt'"."""
+    remedy = _REMEDIES.get(error.errno or 0, "Check the storage and try again.")
+    return StorageError(error.errno, f"Cannot {action}: {error.strerror or error}. {remedy}")
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise storage_error(error, action) from error
+
+
+def damaged(label: str, cause: str) -> CorruptError:
+    return CorruptError(f"{label!r} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def naming_tensor(error: CheckpointError, verb: str, name: str) -> CheckpointError:
+    """The same error, with the tensor that met it. The innermost name stays."""
+    if error.tensor is not None:
+        return error
+    message = f"Cannot {verb} the tensor {name!r}: {str(error).replace('Cannot ', 'cannot ', 1)}"
+    named = StorageError(error.errno, message) if isinstance(error, StorageError) else type(error)(message)
+    named.tensor = name
+    return named
+
+
+def suggestion(wanted: str, known: Iterable[str], otherwise: str) -> str:
+    """A sentence that offers the closest of the known names."""
+    import difflib
+
+    names = list(known)
+    close = [name for name in names if wanted and wanted in name][:3] or difflib.get_close_matches(wanted, names, n=3)
+    return f"Did you mean {' or '.join(map(repr, close))}?" if close else otherwise

@@ -1,0 +1,24 @@
+"""The `id` of a checkpoint: a hash of its tensors that ignores container, codec and metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from .checksums import digest
+from .encodings import Encoding, dimensions_text
+from .layout import Layout
+from .paths import name_bytes
+
+
+def array_hash(layout: Layout, chunk_digests: Iterable[bytes]) -> bytes:
+    heading = f"{layout.dtype}:{dimensions_text(layout.shape)}:{dimensions_text(layout.chunks)}\n"
+    return digest(b"".join([heading.encode(), *chunk_digests]))
+
+
+def checkpoint_id(tensors: Iterable[tuple[str, Encoding | None, Sequence[bytes]]]) -> str:
+    """`tensors` gives each name with its encoding and the hashes of its stored arrays."""
+    records = {
+        name_bytes(name): b"".join([encoding.identity().encode() if encoding else b"plain", b"\n", *hashes])
+        for name, encoding, hashes in tensors
+    }
+    return digest(b"".join([b"%d:%b%b" % (len(name), name, records[name]) for name in sorted(records)])).hex()

@@ -1,0 +1,84 @@
+"""The description of one stored array: its type, its grid, and how its chunks lie in objects."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from .dtypes import DTYPES
+from .encodings import Dimensions
+from .grid import Grid, row_grid
+from .limits import MAX_CHUNK_BYTES, within_limits
+from .paths import chunk_key
+
+# "none" is the array's own bytes. "bytes" is uncompressed too, but in padded chunks, for a grid that cuts across rows.
+CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "bytes", "none"]
+Placement: TypeAlias = Literal["chunks", "shards", "flat"]
+
+_SHARD_BYTES = 1 << 30
+# Stock readers fetch a shard's whole index for each read.
+_SHARD_CHUNKS = 4096
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_hash=True):
+    dtype: str
+    shape: Dimensions
+    chunks: Dimensions
+    codec: CodecName
+    placement: Placement
+    # Chunks per shard along each axis.
+    shard: Dimensions | None = None
+
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid(self.shape, self.chunks)
+
+    @cached_property
+    def object_grid(self) -> Grid:
+        """The grid of objects, in units of chunks."""
+        counts = self.grid.counts
+        if self.placement == "flat":
+            return Grid(counts, tuple([max(1, count) for count in counts]))
+        return Grid(counts, self.shard or (1,) * len(counts))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * DTYPES[self.dtype].itemsize
+
+    def object_key(self, path: str, chunk: int) -> str:
+        coords = zip(self.grid.coords(chunk), self.object_grid.chunks, strict=True)
+        return chunk_key(path, tuple([coord // step for coord, step in coords]))
+
+    def object_keys(self, path: str) -> list[str]:
+        return [chunk_key(path, self.object_grid.coords(index)) for index in range(self.object_grid.count)]
+
+    def sharded(self) -> Layout:
+        """This layout with runs of consecutive chunks packed into shards."""
+        per_shard = min(_SHARD_CHUNKS, _SHARD_BYTES // self.chunk_bytes)
+        shard = row_grid(self.grid.counts, 1, per_shard).chunks
+        return msgspec.structs.replace(self, placement="shards", shard=shard)
+
+    def flaw(self) -> str | None:
+        """Why no valid checkpoint has this layout."""
+        if self.dtype not in DTYPES or DTYPES[self.dtype].bits < 8:
+            return f"the unknown type {self.dtype!r}"
+        if len(self.chunks) != len(self.shape) or not all(
+            1 <= step <= max(1, length) for step, length in zip(self.chunks, self.shape, strict=True)
+        ):
+            return f"chunks of {self.chunks} in a shape of {self.shape}"
+        if self.chunk_bytes > MAX_CHUNK_BYTES or not within_limits(self.shape):
+            return "a size beyond the format's limits"
+        if (self.placement == "shards") != (self.shard is not None) or (
+            self.shard is not None and (len(self.shard) != len(self.shape) or 0 in self.shard)
+        ):
+            return f"shards of {self.shard} in a shape of {self.shape}"
+        if (self.placement == "flat") != (self.codec == "none") or (self.codec == "none" and not self.grid.contiguous):
+            return f"the codec {self.codec!r} with the placement {self.placement!r} and chunks of {self.chunks}"
+        return None

@@ -1,0 +1,14 @@
+"""Limits that the writer keeps to and the reader enforces."""
+
+import math
+
+MAX_AXES = 32
+MAX_CHUNK_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 1 << 30
+MAX_NESTING = 64
+MAX_PATH_LENGTH = 800
+
+
+def within_limits(shape: tuple[int, ...]) -> bool:
+    """The element count must be exact in a JSON number, also once an empty axis has grown."""
+    return len(shape) <= MAX_AXES and math.prod(filter(None, shape)) <= 2**53

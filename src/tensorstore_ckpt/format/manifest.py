@@ -1,0 +1,141 @@
+"""The manifest. Tensors and arrays are listed in columns, so that parsing builds no object for each."""
+
+from __future__ import annotations
+
+import base64
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from ..errors import UnsupportedError, damaged
+from .checksums import crc32c
+from .encodings import Count, Kind
+from .grid import ceil_div
+from .layout import Layout
+from .limits import MAX_MANIFEST_BYTES
+from .paths import name_bytes
+from .table import PAGE_ROWS
+
+FORMAT_VERSION = 1
+KNOWN_FEATURES: frozenset[str] = frozenset()
+
+# The checksum comes first and covers all that follows it.
+MANIFEST_START = b'{"crc32c":"'
+_CHECKED_FROM = len(MANIFEST_START) + len(b'01234567",')
+
+Identifier: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}$")]
+
+
+class EscapedText(msgspec.Struct):
+    """A string with a lone surrogate, which strict JSON cannot hold."""
+
+    base64: str = msgspec.field(name="$str")
+
+
+def escape_text(text: str) -> str | EscapedText:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return EscapedText(base64.b64encode(name_bytes(text)).decode())
+    return text
+
+
+def unescape_text(encoded: str) -> str:
+    return base64.b64decode(encoded, validate=True).decode("utf-8", "surrogatepass")
+
+
+class TensorColumns(msgspec.Struct):
+    name: list[str | EscapedText] = []
+    kind: list[Count] = []
+    # The first of the tensor's consecutive stored arrays. Tied tensors have the same one.
+    array: list[Count] = []
+
+
+class ArrayColumns(msgspec.Struct):
+    path: list[str] = []
+    layout: list[Count] = []
+    # The first of the array's consecutive rows in the chunk table.
+    row: list[Count] = []
+
+
+class TableSummary(msgspec.Struct):
+    rows: Count
+    pages: list[Count]
+
+
+class _Preamble(msgspec.Struct):
+    """What every version of the manifest has."""
+
+    format: Literal["tensorstore_ckpt"]
+    version: Annotated[int, msgspec.Meta(ge=1)]
+    features: list[str]
+
+
+class Manifest(_Preamble, omit_defaults=True):
+    id: Identifier
+    write_id: Identifier
+    created: str
+    writer: str
+    metadata: msgspec.Raw
+    tree: msgspec.Raw
+    kinds: list[Kind]
+    layouts: list[Layout]
+    tensors: TensorColumns
+    arrays: ArrayColumns
+    table: TableSummary
+
+    def names(self) -> list[str]:
+        return [name if isinstance(name, str) else unescape_text(name.base64) for name in self.tensors.name]
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = memoryview(msgspec.json.encode(manifest))[1:]
+    if len(body) + _CHECKED_FROM > MAX_MANIFEST_BYTES:
+        raise UnsupportedError("The manifest would exceed 1 GiB. Store large lists and bytes as arrays.")
+    return b'%b%08x",' % (MANIFEST_START, crc32c(body)) + body
+
+
+def decode_manifest(data: bytes, label: str) -> Manifest:
+    if data[:_CHECKED_FROM] != b'%b%08x",' % (MANIFEST_START, crc32c(memoryview(data)[_CHECKED_FROM:])):
+        raise damaged(label, "its manifest fails its checksum")
+    try:
+        try:
+            manifest = msgspec.json.decode(data, type=Manifest)
+        except msgspec.ValidationError:
+            _check_supported(msgspec.json.decode(data, type=_Preamble), label)  # Newer is not damaged.
+            raise
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(label, f"its manifest is invalid ({error})") from None
+    _check_supported(manifest, label)
+    if flaw := _flaw(manifest):
+        raise damaged(label, f"its manifest has {flaw}")
+    return manifest
+
+
+def _check_supported(preamble: _Preamble, label: str) -> None:
+    remedy = "Upgrade tensorstore_ckpt to read it."
+    if preamble.version > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{label!r} has format version {preamble.version}, but this release reads up to {FORMAT_VERSION}. {remedy}"
+        )
+    if unknown := sorted(set(preamble.features) - KNOWN_FEATURES):
+        raise UnsupportedError(f"{label!r} needs features that this release lacks: {unknown}. {remedy}")
+
+
+def _flaw(manifest: Manifest) -> str | None:
+    tensors, arrays = manifest.tensors, manifest.arrays
+    if not (len(tensors.name) == len(tensors.kind) == len(tensors.array)) or not (
+        len(arrays.path) == len(arrays.layout) == len(arrays.row)
+    ):
+        return "columns of unequal length"
+    for column, target in (
+        (tensors.kind, manifest.kinds),
+        (tensors.array, arrays.path),
+        (arrays.layout, manifest.layouts),
+    ):
+        if max(column, default=-1) >= len(target):
+            return "an index past the end of a list"
+    if len(manifest.table.pages) != ceil_div(manifest.table.rows, PAGE_ROWS):
+        return "a wrong number of page checksums"
+    return next(filter(None, map(Layout.flaw, manifest.layouts)), None)

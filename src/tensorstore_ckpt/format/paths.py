@@ -1,0 +1,71 @@
+"""Where objects lie in a checkpoint. Any string names a tensor, but only some are safe as paths."""
+
+from __future__ import annotations
+
+import re
+
+from .checksums import digest
+from .grid import Shape
+from .limits import MAX_PATH_LENGTH
+
+# Zarr reserves names that start with two underscores, so no array can lie here.
+OWN_FOLDER = "__tsckpt__"
+MANIFEST_KEY = f"{OWN_FOLDER}/manifest.json"
+TABLE_KEY = f"{OWN_FOLDER}/chunks.bin"
+ZARR_JSON = "zarr.json"
+
+_SEGMENT = re.compile(r"(?!__|\.|(?i:zarr\.json)$)[A-Za-z0-9_.-]{1,255}(?<!\.__lock)")
+# The longest suffix that `_claim` adds to tell two paths apart.
+_SUFFIX_ROOM = 8
+
+
+def name_bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogatepass")
+
+
+def is_safe_path(path: str) -> bool:
+    return len(path) <= MAX_PATH_LENGTH and all(map(_SEGMENT.fullmatch, path.split("/")))
+
+
+def chunk_key(path: str, coords: Shape) -> str:
+    return ".".join([f"{path}/c", *map(str, coords)])
+
+
+def _derived(segment: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_.-]", "_", segment).lstrip("_.")[:64]
+    return f"{readable or 'x'}-{digest(name_bytes(segment)).hex()[:8]}"
+
+
+class PathAllocator:
+    """Gives each array a path that is safe, unique under case folding and below no other array."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._groups: dict[tuple[str, str], str] = {}
+
+    def allocate(self, name: str) -> str:
+        *folders, leaf = name.split("/")
+        parent = ""
+        for folder in folders:
+            if not self._fits(parent, folder):
+                return self._claim("", name)
+            if (parent, folder) not in self._groups:
+                self._groups[parent, folder] = self._claim(parent, folder) + "/"
+            parent = self._groups[parent, folder]
+        return self._claim(parent, leaf) if self._fits(parent, leaf) else self._claim("", name)
+
+    @staticmethod
+    def _fits(parent: str, segment: str) -> bool:
+        longest = min(len(segment), 255) + len("x-12345678") + _SUFFIX_ROOM
+        return len(parent) + longest <= MAX_PATH_LENGTH
+
+    def _claim(self, parent: str, segment: str) -> str:
+        path = parent + segment
+        if not _SEGMENT.fullmatch(segment) or path.lower() in self._taken:
+            path = stem = parent + _derived(segment)
+            attempt = 1
+            while path.lower() in self._taken:
+                attempt += 1
+                path = f"{stem}-{attempt}"
+        self._taken.add(path.lower())
+        return path

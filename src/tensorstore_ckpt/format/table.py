@@ -1,0 +1,27 @@
+"""The chunk table: one fixed-size row per chunk, checksummed in pages so that it can be read in parts."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from .checksums import crc32c
+
+ROW = struct.Struct("<QQII16s")
+PAGE_ROWS = 256
+PAGE_BYTES = PAGE_ROWS * ROW.size
+
+WHOLE = 0
+
+
+class Row(NamedTuple):
+    offset: int
+    length: int
+    crc32c: int
+    kind: int
+    digest: bytes
+
+
+def page_checksums(table: bytes | bytearray) -> list[int]:
+    view = memoryview(table)
+    return [crc32c(view[start : start + PAGE_BYTES]) for start in range(0, len(view), PAGE_BYTES)]

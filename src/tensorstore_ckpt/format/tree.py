@@ -1,0 +1,113 @@
+"""Walking and rebuilding nested state."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+Keys: TypeAlias = tuple[Any, ...]
+Children: TypeAlias = list[tuple[Any, Any]]
+
+
+@dataclasses.dataclass(slots=True)
+class TensorRef:
+    """Stands in a tree for the tensor with this index in its source."""
+
+    index: int
+
+
+def key_text(key: object) -> str:
+    """What a key adds to a tensor's name."""
+    # `str()` of an enum member is its name, but its value is what is stored.
+    if isinstance(key, str):
+        return str.__str__(key)
+    return int.__repr__(key) if isinstance(key, int) and not isinstance(key, bool) else str(key)
+
+
+def tensor_name(keys: Keys) -> str:
+    return "/".join(map(key_text, keys))
+
+
+def location(root: str, keys: Keys) -> str:
+    """A place in a tree as Python would spell it, for messages."""
+    return root + "".join(f"[{key!r}]" for key in keys)
+
+
+def is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def is_dataclass_instance(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def children(value: Any) -> Children | None:
+    """The keys and values of a branch, or None for a leaf."""
+    if isinstance(value, TensorRef):
+        return None
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if is_named_tuple(value):
+        return list(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if is_dataclass_instance(value):
+        # Flax marks the fields that hold code rather than state.
+        fields = [field for field in dataclasses.fields(value) if field.metadata.get("pytree_node", True)]
+        return [(field.name, getattr(value, field.name)) for field in fields]
+    return None
+
+
+def rebuild(branch: Any, items: Children) -> Any:
+    """A branch of the same type with other children."""
+    if type(branch) is dict:
+        return dict(items)
+    if isinstance(branch, dict):
+        rebuilt = copy.copy(branch)  # Keeps a default factory and torch's `_metadata`.
+        rebuilt.clear()
+        for key, value in items:
+            rebuilt[key] = value
+        return rebuilt
+    if isinstance(branch, Mapping):
+        return type(branch)(dict(items))  # type: ignore[call-arg]
+    if is_named_tuple(branch):
+        return branch._make(value for _, value in items)
+    if isinstance(branch, list | tuple):
+        return type(branch)([value for _, value in items])
+    rebuilt = copy.copy(branch)
+    for name, value in items:
+        object.__setattr__(rebuilt, name, value)
+    return rebuilt
+
+
+def tensor_refs(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, TensorRef]]:
+    if isinstance(tree, TensorRef):
+        yield keys, tree
+    for key, child in children(tree) or ():
+        yield from tensor_refs(child, (*keys, key))
+
+
+def replace_refs(tree: Any, replace: Callable[[Keys, TensorRef], Any], keys: Keys = ()) -> Any:
+    if isinstance(tree, TensorRef):
+        return replace(keys, tree)
+    items = children(tree)
+    if items is None:
+        return tree
+    return rebuild(tree, [(key, replace_refs(child, replace, (*keys, key))) for key, child in items])
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple_type(name: str, fields: tuple[str, ...]) -> Any:
+    make: Any = collections.namedtuple
+    made = make(name, fields, rename=True)
+    made.__reduce__ = lambda self: (named_tuple, (name, fields, tuple(self)))
+    return made
+
+
+def named_tuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """A stand-in for a saved NamedTuple, since a file may not make us import its class."""
+    return _named_tuple_type(name, fields)(*values)

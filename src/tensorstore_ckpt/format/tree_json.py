@@ -1,0 +1,196 @@
+"""Nested state as strict JSON. What JSON lacks becomes an object with one key that starts with "$"."""
+
+from __future__ import annotations
+
+import base64
+import keyword
+import math
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from ..errors import UnsupportedError, damaged
+from .dtypes import DTYPES, from_numpy
+from .limits import MAX_NESTING
+from .manifest import escape_text, unescape_text
+from .tree import Children, Keys, TensorRef, children, is_named_tuple, location, named_tuple
+
+# Given a value that is not plain, returns its index as a tensor, or None if it is no tensor.
+FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
+
+_NOT_PLAIN = object()
+
+
+def _no_tensors(keys: Keys, value: object) -> None:
+    return None
+
+
+class TreeEncoder:
+    def __init__(self, root: str, find_tensor: FindTensor = _no_tensors) -> None:
+        self._root = root
+        self._find_tensor = find_tensor
+        self._ancestors: list[int] = []
+
+    def encode(self, value: Any, keys: Keys = (), tensors: bool = True) -> Any:
+        """`value` as data for a JSON encoder. Keys and set members may hold no `tensors`."""
+        if type(value) is not np.ndarray and (node := _encode_plain(value)) is not _NOT_PLAIN:
+            return node
+        if tensors and (index := self._find_tensor(keys, value)) is not None:
+            return {"$tensor": index}
+        if id(value) in self._ancestors:
+            raise UnsupportedError(f"{location(self._root, keys)} contains itself. Remove the cycle.")
+        if len(self._ancestors) >= MAX_NESTING:
+            raise UnsupportedError(f"{location(self._root, keys)} is nested over {MAX_NESTING} deep. Flatten it.")
+        self._ancestors.append(id(value))
+        try:
+            return self._branch(value, keys, tensors)
+        finally:
+            self._ancestors.pop()
+
+    def mapping(self, items: Children, keys: Keys = ()) -> Any:
+        """The node of a dict whose values are encoded already."""
+        if all(_is_simple_key(key) for key, _ in items):
+            return dict(items)
+        return {"$dict": self._pairs(items, keys)}
+
+    def _pairs(self, items: Children, keys: Keys) -> list[list[Any]]:
+        return [[self._key(key, keys), node] for key, node in items]
+
+    def _key(self, key: Any, keys: Keys) -> Any:
+        if children(key) is not None and not isinstance(key, tuple):  # It would return as an unhashable dict.
+            raise self._refusal(key, (*keys, key))
+        if isinstance(key, tuple):
+            for part in key:
+                self._key(part, keys)
+        return self.encode(key, (*keys, key), tensors=False)
+
+    def _branch(self, value: Any, keys: Keys, tensors: bool) -> Any:
+        if isinstance(value, set | frozenset):
+            members = sorted((self._key(member, keys) for member in value), key=msgspec.json.encode)
+            return {"$set" if isinstance(value, set) else "$frozenset": members}
+        items = children(value)
+        if items is None:
+            raise self._refusal(value, keys)
+        items = [(key, self.encode(child, (*keys, key), tensors)) for key, child in items]
+        if is_named_tuple(value):
+            name = type(value).__name__
+            name = name if name.isidentifier() and not keyword.iskeyword(name) else "Record"
+            return {"$namedtuple": {"name": name, "items": self._pairs(items, keys)}}
+        if isinstance(value, list | tuple):
+            nodes = [node for _, node in items]
+            return nodes if isinstance(value, list) else {"$tuple": nodes}
+        if isinstance(value, Counter):
+            return {"$counter": self._pairs(items, keys)}
+        if isinstance(value, OrderedDict):
+            body = {"items": self._pairs(items, keys)}
+            if hasattr(value, "_metadata"):  # The module versions of a torch state_dict.
+                body["metadata"] = self.encode(value._metadata, (*keys, "_metadata"), tensors=False)
+            return {"$ordered": body}
+        return self.mapping(items, keys)
+
+    def _refusal(self, value: object, keys: Keys) -> UnsupportedError:
+        if hasattr(value, "state_dict"):
+            remedy = "Save its state_dict() instead."
+        elif hasattr(value, "shape") and hasattr(value, "tolist"):
+            remedy = "A tensor can only be a value in the state; convert it with .tolist() to keep it here."
+        else:
+            remedy = "Convert it to tensors, numbers, strings, bytes, lists or dicts; nothing is ever pickled."
+        kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+        return UnsupportedError(f"Cannot save {location(self._root, keys)}, of type {kind}. {remedy}")
+
+
+def _is_simple_key(key: object) -> bool:
+    # JavaScript would reorder keys that look like integers.
+    return type(key) is str and not key.startswith("$") and not key.isdigit() and escape_text(key) is key
+
+
+def _encode_plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return escape_text(str.__str__(value))
+    if isinstance(value, bytes | bytearray):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, np.generic):
+        dtype = from_numpy(value.dtype)
+        return _NOT_PLAIN if dtype is None else {"$scalar": [dtype.name, np.asarray(value).tobytes().hex()]}
+    if isinstance(value, int):
+        return int.__int__(value) if abs(value) <= 2**53 else {"$int": int.__format__(value, "x")}
+    if isinstance(value, float):
+        return float.__float__(value) if math.isfinite(value) else {"$float": struct.pack(">d", value).hex()}
+    if isinstance(value, complex):
+        return {"$complex": [_encode_plain(value.real), _encode_plain(value.imag)]}
+    if isinstance(value, PurePath):
+        return {"$path": escape_text(value.as_posix())}
+    return _NOT_PLAIN
+
+
+def decode_tree(data: msgspec.Raw, tensor_count: int, label: str) -> Any:
+    """The saved tree, with a `TensorRef` for each tensor."""
+    try:
+        return _TreeDecoder(tensor_count).decode(msgspec.json.decode(data), 0)
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error, msgspec.DecodeError) as error:
+        raise damaged(label, f"its tree is invalid ({error!r})") from None
+
+
+class _TreeDecoder:
+    def __init__(self, tensor_count: int) -> None:
+        self._tensor_count = tensor_count
+
+    def decode(self, node: Any, depth: int) -> Any:
+        if not isinstance(node, list | dict):
+            return node
+        if depth > MAX_NESTING + 1:
+            raise ValueError("nested too deeply")
+        depth += 1
+        if isinstance(node, list):
+            return [self.decode(child, depth) for child in node]
+        if len(node) == 1:
+            ((tag, body),) = node.items()
+            if tag.startswith("$"):
+                return self._tagged(tag, body, depth)
+        return {key: self.decode(child, depth) for key, child in node.items()}
+
+    def _pairs(self, body: Any, depth: int) -> Children:
+        return [(self.decode(key, depth), self.decode(child, depth)) for key, child in body]
+
+    def _tagged(self, tag: str, body: Any, depth: int) -> Any:
+        match tag, body:
+            case "$tensor", int() if 0 <= body < self._tensor_count:
+                return TensorRef(body)
+            case "$dict", list():
+                return dict(self._pairs(body, depth))
+            case "$counter", list():
+                return Counter(dict(self._pairs(body, depth)))
+            case "$ordered", {"items": items}:
+                ordered: Any = OrderedDict(self._pairs(items, depth))
+                if "metadata" in body:
+                    ordered._metadata = self.decode(body["metadata"], depth)
+                return ordered
+            case "$namedtuple", {"name": str(name), "items": items}:
+                pairs = self._pairs(items, depth)
+                return named_tuple(name, tuple(key for key, _ in pairs), tuple(value for _, value in pairs))
+            case "$tuple" | "$set" | "$frozenset", list():
+                container = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}[tag]
+                return container([self.decode(child, depth) for child in body])
+            case "$int", str():
+                return int(body, 16)
+            case "$float", str():
+                return struct.unpack(">d", bytes.fromhex(body))[0]
+            case "$complex", [real, imaginary]:
+                return complex(self.decode(real, depth), self.decode(imaginary, depth))
+            case "$scalar", [str(name), str(digits)]:
+                (scalar,) = np.frombuffer(bytes.fromhex(digits), DTYPES[name].numpy)
+                return scalar
+            case "$bytes", str():
+                return base64.b64decode(body, validate=True)
+            case "$str", str():
+                return unescape_text(body)
+            case "$path", _:
+                return Path(self.decode(body, depth))
+        raise ValueError(f"bad {tag} node")

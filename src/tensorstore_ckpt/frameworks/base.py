@@ -1,0 +1,59 @@
+"""What the library needs from an array framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..arrays.array import Array
+from ..arrays.cast import cast
+from ..arrays.tensor_data import TensorData
+from ..format.dtypes import DType, NDArray
+from ..format.encodings import FrameworkName
+
+
+class Recipe(NamedTuple):
+    """The arrays to read for a tensor, and how to make the framework's object of them."""
+
+    arrays: Sequence[Array]
+    build: Callable[[Sequence[NDArray]], Any]
+
+
+class Framework(ABC):
+    """Methods raise `UnsupportedError` with a cause and a remedy; the caller adds which tensor it was."""
+
+    name: FrameworkName
+
+    @abstractmethod
+    def capture(self, value: Any) -> TensorData:
+        """Describe a live tensor. Its values are read later."""
+
+    @abstractmethod
+    def dtype(self, dtype: DType) -> Any:
+        """The framework's own object for a type."""
+
+    @abstractmethod
+    def device(self, argument: Any) -> Any:
+        """Check a `device=` argument."""
+
+    @abstractmethod
+    def device_of(self, template: Any) -> Any:
+        """Where a tensor that replaces `template` belongs."""
+
+    @abstractmethod
+    def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> Any:
+        """A tensor that takes over `carrier`."""
+
+    def recipe(self, data: TensorData, dtype: DType | None, device: Any) -> Recipe:
+        array = cast(data.dense(), dtype)
+        self.dtype(array.dtype)  # Refuse before any read.
+        return Recipe([array], lambda values: self.wrap(values[0], array.dtype, device))
+
+    def writable(self, tensor: Any) -> NDArray | None:
+        """A live tensor's own memory as its carrier, if it is plain memory of this process."""
+        return None
+
+    @abstractmethod
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        """Overwrite a live tensor. `carrier` may be what `writable` returned, filled in already."""

@@ -1,0 +1,81 @@
+"""JAX arrays and typed random keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..arrays.deferred import DeferredArray
+from ..arrays.tensor_data import TensorData
+from ..errors import UnsupportedError, UsageError
+from ..format.dtypes import DType, NDArray
+from ..format.encodings import Kind, RandomKey
+from .base import Framework, Recipe
+from .numpy_arrays import checked_dtype, dense_tensor
+
+
+class JaxFramework(Framework):
+    name = "jax"
+
+    def capture(self, value: Any) -> TensorData:
+        if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array):
+            raise UnsupportedError("it is abstract and has no values. Save real arrays, outside of jit.")
+        if value.is_deleted():
+            raise UnsupportedError("it was deleted or donated. Save it before the call that donates it.")
+        if not value.is_fully_addressable and not value.is_fully_replicated:
+            raise UnsupportedError("parts of it lie in other processes. Gather it with process_allgather first.")
+        identity = ("jax", id(value)) if value.size else None
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            impl = jax.random.key_impl(value)
+            if not isinstance(impl, str):
+                raise UnsupportedError("its random generator has no name. Save its jax.random.key_data().")
+            return TensorData(Kind("jax", RandomKey(impl)), self.capture(jax.random.key_data(value)).arrays, identity)
+        dtype = checked_dtype(value.dtype)
+        elements = DeferredArray(lambda: np.asarray(value).view(dtype.carrier), tuple(value.shape), dtype)
+        return dense_tensor("jax", elements, identity)
+
+    def dtype(self, dtype: DType) -> np.dtype[Any]:
+        if not hasattr(jax.numpy, dtype.name) or dtype.bits == 6:
+            raise UnsupportedError(f"JAX has no type {dtype.name}. Pass framework='numpy', or a dtype= to cast to.")
+        if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+            raise UnsupportedError(
+                f"JAX would narrow its {dtype.name} values. Set jax_enable_x64, or pass framework='numpy'."
+            )
+        return dtype.numpy
+
+    def device(self, argument: Any) -> Any:
+        if argument is None or isinstance(argument, jax.Device | jax.sharding.Sharding):
+            return argument
+        platform, _, number = str(argument).partition(":")
+        try:
+            return jax.local_devices(backend=platform)[int(number or 0)]
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise UsageError(f"JAX cannot use the device {argument!r} ({error}). Choose another.") from None
+
+    def device_of(self, template: Any) -> Any:
+        # An array that is not committed to a device must stay free to follow the others.
+        return template.sharding if getattr(template, "committed", True) else None
+
+    def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> Any:
+        return jax.device_put(carrier.view(self.dtype(dtype)), device)
+
+    def recipe(self, data: TensorData, dtype: DType | None, device: Any) -> Recipe:
+        words, encoding = super().recipe(data, dtype, device), data.kind.encoding
+        if not isinstance(encoding, RandomKey):
+            return words
+        return Recipe(words.arrays, lambda values: _random_key(words.build(values), encoding.impl))
+
+    def writable(self, tensor: Any) -> NDArray | None:
+        raise UnsupportedError("JAX arrays cannot be changed in place. Load new ones instead.")
+
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        self.writable(tensor)
+
+
+def _random_key(words: Any, impl: str) -> Any:
+    try:
+        return jax.random.wrap_key_data(words, impl=impl)
+    except (ValueError, TypeError) as error:
+        raise UnsupportedError(f"JAX rejects this {impl} key ({error}). Pass framework='numpy'.") from None

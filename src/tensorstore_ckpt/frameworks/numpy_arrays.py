@@ -1,0 +1,74 @@
+"""NumPy arrays, with the narrow types of ml_dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays.array import Array, MemoryArray
+from ..arrays.deferred import DeferredArray
+from ..arrays.packed import pack, packed_bytes
+from ..arrays.tensor_data import TensorData
+from ..errors import UnsupportedError, UsageError
+from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
+from ..format.encodings import FrameworkName, Kind, Packed
+from .base import Framework
+
+_PLAIN = {"numpy": Kind("numpy"), "torch": Kind("torch"), "jax": Kind("jax")}
+
+
+def checked_dtype(numpy_dtype: np.dtype[Any]) -> DType:
+    dtype = from_numpy(numpy_dtype)
+    if dtype is None:
+        raise UnsupportedError(f"the format has no type {numpy_dtype}. Convert it to a numeric type, or to a list.")
+    return dtype
+
+
+def dense_tensor(framework: FrameworkName, elements: Array, identity: Any) -> TensorData:
+    """A tensor whose sub-byte elements, if it has such, take a byte each in memory."""
+    dtype, shape = elements.dtype, elements.shape
+    if dtype.bits >= 8:
+        return TensorData(_PLAIN[framework], (elements,), identity)
+    length = packed_bytes(shape, dtype.bits)
+    stream = DeferredArray(lambda: pack(elements.values(), dtype.bits), (length,), DTYPES["uint8"])
+    return TensorData(Kind(framework, Packed(dtype.name, shape)), (stream,), identity)
+
+
+class NumpyFramework(Framework):
+    name = "numpy"
+
+    def capture(self, value: NDArray) -> TensorData:
+        if type(value) is not np.ndarray:
+            if hasattr(value, "mask"):
+                raise UnsupportedError("its mask would be lost. Save its .data and its .mask as two arrays.")
+            value = np.asarray(value)
+        dtype = checked_dtype(value.dtype)
+        address = value.__array_interface__["data"][0]
+        identity = ("numpy", address, value.shape, value.strides, value.dtype) if value.size else None
+        elements: Array = MemoryArray(value.view(dtype.carrier), dtype)
+        if not value.dtype.isnative:
+            elements = DeferredArray(lambda: value.byteswap().view(dtype.carrier), value.shape, dtype)
+        return dense_tensor("numpy", elements, identity)
+
+    def dtype(self, dtype: DType) -> np.dtype[Any]:
+        return dtype.numpy
+
+    def device(self, argument: Any) -> None:
+        if argument is not None and str(argument) != "cpu":
+            raise UsageError(f"NumPy arrays cannot be on {argument!r}. Pass framework='torch' or 'jax' as well.")
+
+    def device_of(self, template: Any) -> None:
+        return None
+
+    def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> NDArray:
+        return carrier.view(dtype.numpy)
+
+    def writable(self, tensor: NDArray) -> NDArray | None:
+        if not tensor.flags.writeable:
+            raise UnsupportedError("it is read-only. Pass a copy.")
+        return np.asarray(tensor).view(checked_dtype(tensor.dtype).carrier) if tensor.dtype.isnative else None
+
+    def assign(self, tensor: NDArray, carrier: NDArray, dtype: DType) -> None:
+        if not np.may_share_memory(tensor, carrier):
+            tensor[...] = carrier.view(dtype.numpy)

@@ -1,0 +1,144 @@
+"""torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..arrays.array import Array, MemoryArray
+from ..arrays.cast import cast
+from ..arrays.deferred import DeferredArray
+from ..arrays.packed import pack
+from ..arrays.sparse import check_indices
+from ..arrays.tensor_data import TensorData
+from ..errors import UnsupportedError, UsageError
+from ..format.dtypes import DTYPES, DType, NDArray
+from ..format.encodings import Kind, Packed, SparseCoo
+from .base import Framework, Recipe
+
+_FLOAT4 = DTYPES["float4_e2m1fn"]
+# torch keeps two of those in each element.
+_FLOAT4_PAIRS = getattr(torch, "float4_e2m1fn_x2", None)
+_TO_TORCH = {
+    dtype: getattr(torch, name) for name, dtype in DTYPES.items() if dtype.bits >= 8 and hasattr(torch, name)
+} | ({_FLOAT4: _FLOAT4_PAIRS} if _FLOAT4_PAIRS else {})
+_FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_PLAIN = Kind("torch")
+
+
+def _in_memory(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
+
+
+def _carrier(tensor: Any, dtype: DType) -> NDArray:
+    values: NDArray = tensor.view(_SAME_WIDTH[dtype.itemsize]).numpy()
+    return values.view(dtype.carrier)
+
+
+def _array(tensor: Any, dtype: DType) -> Array:
+    if _in_memory(tensor):
+        return MemoryArray(_carrier(tensor, dtype), dtype)
+    return DeferredArray(lambda: _carrier(tensor.resolve_conj().resolve_neg().cpu(), dtype), tuple(tensor.shape), dtype)
+
+
+def _check_savable(tensor: Any) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        remedy = "its .full_tensor()" if hasattr(tensor, "full_tensor") else "the plain tensors that it wraps"
+        raise UnsupportedError(f"it is a {type(tensor).__name__}, which has no memory of its own. Save {remedy}.")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("it has no values yet. Initialise it, or leave it out.")
+    if tensor.is_quantized:
+        raise UnsupportedError("it is a quantized tensor. Save its .dequantize(), or its .int_repr() and scales.")
+    if tensor.is_nested:
+        raise UnsupportedError("it is a nested tensor. Save its .unbind().")
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        raise UnsupportedError(f"it has the layout {tensor.layout}. Save its .to_sparse_coo() or .to_dense().")
+    if tensor.dtype not in _FROM_TORCH:
+        raise UnsupportedError(f"the format has no type {tensor.dtype}. Save its .view(torch.uint8).")
+    if tensor.dtype == _FLOAT4_PAIRS and (tensor.is_sparse or not tensor.ndim):
+        raise UnsupportedError("pairs of float4 need a dense axis to lie along. Save its .view(torch.uint8).")
+    if not tensor.is_sparse and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise UnsupportedError("its memory was freed, as FSDP does to parameters. Save the model's state_dict().")
+
+
+class TorchFramework(Framework):
+    name = "torch"
+
+    def capture(self, value: Any) -> TensorData:
+        _check_savable(value)
+        tensor = value.detach()
+        if type(tensor) is not torch.Tensor:
+            tensor = tensor.as_subclass(torch.Tensor)
+        dtype, shape = _FROM_TORCH[tensor.dtype], tuple(tensor.shape)
+        if tensor.is_sparse:
+            arrays = (_array(tensor._indices(), DTYPES["int64"]), _array(tensor._values(), dtype))
+            return TensorData(Kind("torch", SparseCoo(shape, tensor.is_coalesced())), arrays, ("torch", id(value)))
+        identity = None
+        # Lazy devices such as XLA report one address for every tensor.
+        if tensor.numel() and tensor.device.type in ("cpu", "cuda") and (address := tensor.data_ptr()):
+            flags = (tensor.is_conj(), tensor.is_neg())
+            identity = ("torch", tensor.device, address, shape, tensor.stride(), dtype, flags)
+        if dtype is _FLOAT4:
+            encoding = Packed(dtype.name, (*shape[:-1], 2 * shape[-1]))
+            stream = _array(tensor.view(torch.uint8).reshape(-1), DTYPES["uint8"])
+            return TensorData(Kind("torch", encoding), (stream,), identity)
+        return TensorData(_PLAIN, (_array(tensor, dtype),), identity)
+
+    def dtype(self, dtype: DType) -> Any:
+        if dtype not in _TO_TORCH:
+            raise UnsupportedError(f"torch has no type {dtype.name}. Pass framework='numpy', or a dtype= to cast to.")
+        return _TO_TORCH[dtype]
+
+    def device(self, argument: Any) -> Any:
+        try:
+            return None if argument is None else torch.empty(0, device=argument).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise UsageError(f"torch cannot use the device {argument!r} ({error}). Choose another.") from None
+
+    def device_of(self, template: Any) -> Any:
+        return None if template.is_meta else template.device
+
+    def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> Any:
+        if dtype is _FLOAT4:
+            if not carrier.ndim or carrier.shape[-1] % 2:
+                raise UnsupportedError("torch keeps float4 in pairs along the last axis. Pass dtype='float32'.")
+            carrier = pack(carrier, 4).reshape(*carrier.shape[:-1], carrier.shape[-1] // 2)
+        if carrier.size:
+            signed = carrier if dtype.itemsize == 16 else carrier.view(f"<i{dtype.itemsize}")
+            tensor = torch.from_numpy(signed).view(self.dtype(dtype))
+        else:
+            tensor = torch.empty(carrier.shape, dtype=self.dtype(dtype), device="cpu")
+        return tensor if device is None else tensor.to(device)
+
+    def recipe(self, data: TensorData, dtype: DType | None, device: Any) -> Recipe:
+        encoding = data.kind.encoding
+        if not isinstance(encoding, SparseCoo):
+            return super().recipe(data, dtype, device)
+        arrays = [data.arrays[0], cast(data.arrays[1], dtype)]
+
+        def build(values: Sequence[NDArray]) -> Any:
+            check_indices(values[0], encoding.shape)
+            parts = [self.wrap(value, array.dtype, device) for value, array in zip(values, arrays, strict=True)]
+            return torch.sparse_coo_tensor(
+                *parts, encoding.shape, is_coalesced=encoding.coalesced, check_invariants=False, device=parts[1].device
+            )
+
+        return Recipe(arrays, build)
+
+    def writable(self, tensor: Any) -> NDArray | None:
+        _check_savable(tensor)
+        if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS or not _in_memory(tensor):
+            return None
+        return _carrier(tensor.detach(), _FROM_TORCH[tensor.dtype])
+
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        own = self.writable(tensor)
+        if own is not None and np.may_share_memory(own, carrier):
+            torch.autograd.graph.increment_version(tensor)  # Autograd must learn of a write that bypassed it.
+        else:
+            with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+                tensor.copy_(self.wrap(carrier, dtype))

@@ -1,0 +1,75 @@
+"""What `tsckpt info` and `tsckpt ls` report. It comes from the manifest and the chunk table alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ..reading.checkpoint import Checkpoint
+from ..reading.native import NativeSource
+from ..reading.stored_array import StoredArray
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    parameters: int
+    raw_bytes: int
+    stored_bytes: int
+    codec: str
+    chunks: tuple[int, ...]
+    framework: str
+    encoding: str
+    # The first name of the same tensor. Totals count only that one.
+    tied_to: str | None
+
+
+def tensor_summaries(checkpoint: Checkpoint) -> list[TensorSummary]:
+    summaries = []
+    originals: dict[Hashable, str] = {}
+    for name, tensor in checkpoint.items():
+        data = tensor._data
+        main, encoding = data.arrays[-1], data.kind.encoding
+        original = name if data.identity is None else originals.setdefault(data.identity, name)
+        summaries.append(
+            TensorSummary(
+                name=name,
+                dtype=data.dtype.name,
+                shape=tensor.shape,
+                parameters=tensor.size,
+                raw_bytes=tensor.nbytes,
+                stored_bytes=tensor.stored_bytes,
+                codec=main.layout.codec if isinstance(main, StoredArray) else "none",
+                chunks=main.grid.chunks,
+                framework=data.kind.framework,
+                encoding=str(encoding.__struct_config__.tag) if encoding else "plain",
+                tied_to=None if original == name else original,
+            )
+        )
+    return summaries
+
+
+def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    source = checkpoint._source
+    distinct = [tensor for tensor in tensor_summaries(checkpoint) if tensor.tied_to is None]
+    by_type: Counter[str] = Counter()
+    for tensor in distinct:
+        by_type[tensor.dtype] += tensor.parameters
+    summary: dict[str, Any] = {"path": source.label, "format": source.format, "id": source.id}
+    if isinstance(source, NativeSource):
+        manifest = source.manifest
+        summary |= {"version": manifest.version, "created": manifest.created, "writer": manifest.writer}
+    return summary | {
+        "tensors": len(checkpoint),
+        "tied": len(checkpoint) - len(distinct),
+        "parameters": by_type.total(),
+        "parameters_by_dtype": dict(by_type.most_common()),
+        "tensors_by_codec": dict(Counter(tensor.codec for tensor in distinct).most_common()),
+        "raw_bytes": sum(tensor.raw_bytes for tensor in distinct),
+        "stored_bytes": source.stored_bytes(),
+        "metadata": checkpoint.metadata,
+    }

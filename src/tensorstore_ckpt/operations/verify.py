@@ -1,0 +1,129 @@
+"""`verify`: read everything, and report all the damage rather than the first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ..arrays.array import Array
+from ..arrays.sparse import check_indices
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointError, CorruptError, damaged
+from ..format.encodings import SparseCoo
+from ..format.grid import box_shape
+from ..format.identity import array_hash, checkpoint_id
+from ..format.tree import tensor_refs
+from ..parallel import Workers
+from ..progress import Progress, ProgressArgument
+from ..reading.checkpoint import AnySource, open
+from ..reading.native import NativeSource
+from ..reading.stored_array import StoredArray
+from ..sources.base import Source
+
+
+@dataclass(frozen=True)
+class Problem:
+    # None if the damage is not in one tensor.
+    tensor: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """True if no damage was found. Without `checksums`, as in safetensors, only the structure could be checked."""
+
+    problems: tuple[Problem, ...]
+    tensors: int = 0
+    raw_bytes: int = 0
+    checksums: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(path: AnySource, *, threads: int | None = None, progress: ProgressArgument = None) -> VerifyReport:
+    """Check every chunk against its checksum and digest, the `id`, and what stock Zarr readers rely on.
+
+    Damage is reported. A file that is missing, foreign or unreadable raises.
+    """
+    try:
+        checkpoint = open(path)
+    except CorruptError as error:
+        return VerifyReport((Problem(None, str(error)),))
+    with checkpoint:
+        source = checkpoint._source
+        problems: list[Problem] = []
+        # The names of each distinct tensor.
+        distinct: dict[Hashable, tuple[TensorData, list[str]]] = {}
+        for index, name in enumerate(source.names):
+            try:
+                data = source.tensor(index)
+                distinct.setdefault(data.identity or index, (data, []))[1].append(name)
+            except CorruptError as error:
+                problems.append(Problem(name, str(error)))
+        total = sum(data.nbytes for data, _ in distinct.values())
+        with Workers(threads) as workers, Progress(progress, "Verifying", total) as counter:
+            problems += _tensor_problems(list(distinct.values()), workers, counter)
+        try:
+            _check_trees(source)
+            if isinstance(source, NativeSource) and not problems:
+                problems += [Problem(None, message) for message in _structure_problems(source)]
+        except CorruptError as error:
+            problems.append(Problem(None, str(error)))
+        return VerifyReport(tuple(problems), len(source.names), total, isinstance(source, NativeSource))
+
+
+def _check_chunk(owner: int, data: TensorData, array: Array, index: int) -> tuple[int, int, CheckpointError | None]:
+    box = array.grid.box(index)
+    nbytes = math.prod(box_shape(box)) * array.dtype.itemsize
+    try:
+        if isinstance(array, StoredArray):
+            array.verify_chunk(index)
+        else:
+            array.values(box)
+        if index == 0 and array is data.arrays[0] and isinstance(data.kind.encoding, SparseCoo):
+            check_indices(array.values(), data.shape)
+    except CorruptError as error:
+        return owner, nbytes, error
+    return owner, nbytes, None
+
+
+def _tensor_problems(tensors: list[tuple[TensorData, list[str]]], workers: Workers, counter: Progress) -> list[Problem]:
+    jobs = (
+        (partial(_check_chunk, owner, data, array, index), array.chunk_bytes)
+        for owner, (data, _) in enumerate(tensors)
+        for array in data.arrays
+        for index in range(array.grid.count)
+    )
+    first_errors: dict[int, CheckpointError] = {}
+    for owner, nbytes, error in workers.map(jobs):
+        counter.advance(nbytes)
+        if error is not None:
+            first_errors.setdefault(owner, error)
+    return [Problem(name, str(error)) for owner, error in first_errors.items() for name in tensors[owner][1]]
+
+
+def _check_trees(source: Source) -> None:
+    source.metadata()
+    if sorted(ref.index for _, ref in tensor_refs(source.tree())) != list(source.indexes.values()):
+        raise damaged(source.label, "its tree and its list of tensors disagree")
+
+
+def _structure_problems(source: NativeSource) -> Iterator[str]:
+    tensors = []
+    for index, name in enumerate(source.names):
+        data = source.tensor(index)
+        stored = [array for array in data.arrays if isinstance(array, StoredArray)]
+        hashes = [array_hash(array.layout, map(array.digest, range(array.grid.count))) for array in stored]
+        tensors.append((name, data.kind.encoding, hashes))
+    if checkpoint_id(tensors) != source.id:
+        yield str(damaged(source.label, "its id is not the hash of its tensors"))
+    rows = [source.table.row(number) for number in range(source.manifest.table.rows)]
+    for flaw in source.container.flaws(source.manifest, rows):
+        yield f"In {source.label!r} {flaw}. The tensors are whole, but other tools may fail. `convert` mends it."

@@ -1,0 +1,172 @@
+"""The open checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from ..errors import MissingNameError, UsageError, suggestion
+from ..format.dtypes import cast_target
+from ..format.tree import TensorRef, replace_refs, tensor_name, tensor_refs
+from ..frameworks.registry import framework_named
+from ..progress import Progress, ProgressArgument
+from ..sources.base import Source
+from .engine import Request, read_tensors
+from .narrowing import narrow
+from .opener import Location, open_source
+from .tensor import Tensor, recipe_for
+
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A read-only mapping from names to lazy tensors. Get one from `open`.
+
+    It serves many threads, survives `fork`, and pickles as a reference to the version that it opened.
+    """
+
+    def __init__(self, source: Source, framework: str | None, view: Any = None, owner: bool = True) -> None:
+        self._source = source
+        self._framework = framework
+        # A one-element list with the tree that `prefix` and `rename` left, or None for the whole source.
+        self._view = view
+        self._owner = owner
+
+    @property
+    def id(self) -> str | None:
+        """A hash of all the tensors in the file. None for a foreign file."""
+        return self._source.id
+
+    @cached_property
+    def metadata(self) -> dict[Any, Any]:
+        return self._source.metadata()
+
+    @cached_property
+    def tree(self) -> Any:
+        """The saved state, with its plain values and with lazy tensors."""
+        source, framework = self._source, self._framework
+        return replace_refs(self._refs(), lambda keys, ref: Tensor(source, ref.index, tensor_name(keys), framework))
+
+    def _refs(self) -> Any:
+        return self._source.tree() if self._view is None else self._view[0]
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        if self._view is None:
+            return self._source.indexes
+        return {tensor_name(keys): ref.index for keys, ref in tensor_refs(self._view[0])}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._indexes:
+            hint = suggestion(str(name), self._indexes, "List the names with keys() or `tsckpt ls`.")
+            raise MissingNameError(f"{self._source.label!r} has no tensor {name!r}. {hint}")
+        return Tensor(self._source, self._indexes[name], name, self._framework)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._indexes else default  # Skips the search for close matches.
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._indexes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._indexes)
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def stream(
+        self,
+        select: str | Iterable[str] | None = None,
+        *,
+        dtype: Any = None,
+        threads: int | None = None,
+        progress: ProgressArgument = None,
+    ) -> Iterator[tuple[str, Any]]:
+        """Each name with its values, in the order of the file. It holds 64 MiB of read-ahead, or one larger tensor."""
+        names = narrow({name: TensorRef(0) for name in self}, self._source.label, None, select)
+        target = cast_target(dtype)
+        tensors = [self[name] for name in names]
+        requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]
+        total = sum(request.nbytes for request in requests)
+        # Letting go of each request frees what its arrays have cached.
+        requests.reverse()
+        pending = (requests.pop() for _ in range(len(requests)))
+        return read_tensors(pending, threads, Progress(progress, "Reading", total))
+
+    def close(self) -> None:
+        """Release the files. Arrays that were read or mapped stay valid."""
+        if self._owner:
+            self._source.close()
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._source, self._framework, self._view)
+
+    def __copy__(self) -> Checkpoint:
+        return Checkpoint(self._source, self._framework, self._view, owner=False)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._source.label!r}: {len(self)} tensors, {self._source.format}>"
+
+
+AnySource: TypeAlias = Location | Checkpoint
+
+
+def open(
+    path: AnySource, framework: str | None = "numpy", *, prefix: str | None = None, rename: Rename | None = None
+) -> Checkpoint:
+    """Open a checkpoint, with no read of tensor data.
+
+    `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
+    `rename`, a function or a mapping of old names to new ones, is applied after it and makes the tree flat.
+    """
+    if framework is not None:
+        framework_named(framework)
+    if isinstance(path, Checkpoint):
+        checkpoint = Checkpoint(path._source, framework, path._view, owner=False)
+    else:
+        checkpoint = Checkpoint(open_source(path), framework)
+    if prefix is None and rename is None:
+        return checkpoint
+    try:
+        label = checkpoint._source.label
+        tree = narrow(checkpoint._refs(), label, prefix)
+        checkpoint._view = [tree if rename is None else _renamed(tree, rename, label)]
+    except BaseException:
+        checkpoint.close()
+        raise
+    return checkpoint
+
+
+def _renamed(tree: Any, rename: Rename, label: str) -> dict[str, TensorRef]:
+    refs = {tensor_name(keys): ref for keys, ref in tensor_refs(tree)}
+    if isinstance(rename, Mapping):
+        for old in rename:
+            if old not in refs:
+                hint = suggestion(str(old), refs, "To change a part of each name, pass a function.")
+                raise MissingNameError(f"{label!r} has no tensor {old!r} to rename. {hint}")
+    elif not callable(rename):
+        raise UsageError(f"rename must be a function or a mapping of names, not {rename!r}.")
+    old_names: dict[str, str] = {}
+    for old in refs:
+        new = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
+        if not isinstance(new, str):
+            raise UsageError(f"rename turned {old!r} into {new!r}. It must give a string.")
+        if old_names.setdefault(new, old) != old:
+            raise UsageError(f"rename gives both {old_names[new]!r} and {old!r} the name {new!r}. Keep them apart.")
+    return {new: refs[old] for new, old in old_names.items()}
+
+
+def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[str] | None) -> Checkpoint:
+    """A view of a part of an open checkpoint."""
+    tree = narrow(checkpoint._refs(), checkpoint._source.label, prefix, select)
+    return Checkpoint(checkpoint._source, checkpoint._framework, [tree], owner=False)

@@ -1,0 +1,85 @@
+"""Reads whole tensors in order, with the threads working ahead."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..arrays.allocation import Slabs
+from ..arrays.array import Array, part
+from ..errors import UnsupportedError, naming_tensor
+from ..format.dtypes import NDArray
+from ..frameworks.base import Recipe
+from ..parallel import Task, Workers
+from ..progress import Progress
+
+_AHEAD_BYTES = 64 << 20
+_AHEAD_TENSORS = 1024
+
+
+class Request(NamedTuple):
+    name: str
+    recipe: Recipe
+    mmap: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self.recipe.arrays])
+
+
+class _Started(NamedTuple):
+    request: Request
+    values: list[NDArray]
+    tasks: list[tuple[Task[None], int]]
+
+
+def start_reading(array: Array, out: NDArray, workers: Workers) -> list[tuple[Task[None], int]]:
+    """Tasks that fill `out`, each with its share of the bytes."""
+    tasks = []
+    for index in range(array.grid.count):
+        target = out if array.grid.count == 1 else part(out, array.grid.box(index))
+        tasks.append((workers.submit(partial(array.read_chunk, index, target), target.nbytes), target.nbytes))
+    return tasks
+
+
+def _start(request: Request, slabs: Slabs, workers: Workers, progress: Progress) -> _Started:
+    started = _Started(request, [], [])
+    for array in request.recipe.arrays:
+        if request.mmap and array.mappable:
+            started.values.append(array.map())
+            progress.advance(array.nbytes)
+        else:
+            started.values.append(slabs.allocate(array.shape, array.dtype))
+            started.tasks.extend(start_reading(array.prepared(array.grid), started.values[-1], workers))
+    return started
+
+
+def _finish(started: _Started, workers: Workers, progress: Progress) -> tuple[str, Any]:
+    workers.check_process()
+    for task, nbytes in started.tasks:
+        task.result()
+        progress.advance(nbytes)
+    try:
+        return started.request.name, started.request.recipe.build(started.values)
+    except UnsupportedError as error:
+        raise naming_tensor(error, "read", started.request.name) from None
+
+
+def read_tensors(
+    requests: Iterable[Request], threads: int | None, progress: Progress
+) -> Generator[tuple[str, Any], None, None]:
+    """Holds at most `_AHEAD_BYTES` or one tensor, and nothing that it has yielded."""
+    running: deque[_Started] = deque()
+    running_bytes = 0
+    slabs = Slabs()
+    with Workers(threads) as workers, progress:
+        for request in requests:
+            running_bytes += request.nbytes
+            while running and (running_bytes > _AHEAD_BYTES or len(running) >= _AHEAD_TENSORS):
+                running_bytes -= running[0].request.nbytes
+                yield _finish(running.popleft(), workers, progress)
+            running.append(_start(request, slabs, workers, progress))
+        while running:
+            yield _finish(running.popleft(), workers, progress)

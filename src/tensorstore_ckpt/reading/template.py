@@ -1,0 +1,65 @@
+"""`like=`: a saved tree in the caller's own types."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from ..errors import UsageError, suggestion
+from ..format.tree import Children, Keys, TensorRef, children, location, rebuild, replace_refs
+from ..frameworks.registry import framework_of
+
+# Given the keys, the saved tensor and the template's leaf (or None), returns what stands there in the result.
+Leaf: TypeAlias = Callable[[Keys, TensorRef, Any], Any]
+
+
+def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = ()) -> Any:
+    """Where the template has None or an empty dict or list, or lacks a key of a dict, the saved value is taken."""
+    is_tensor = framework_of(template) is not None
+    wanted, found = None if is_tensor else children(template), children(saved)
+    if wanted is None or (not wanted and isinstance(template, dict | list)):
+        if isinstance(saved, TensorRef):
+            return leaf(keys, saved, template if is_tensor else None)
+        if is_tensor and found is not None:
+            raise _mismatch(keys, f"is a tensor, but a {type(saved).__name__} was saved there")
+        if isinstance(template, enum.Enum):
+            return _member(type(template), saved, keys)
+        return replace_refs(saved, lambda inner, ref: leaf(inner, ref, None), keys)
+    if found is None:
+        what = "a tensor" if isinstance(saved, TensorRef) else repr(saved)
+        raise _mismatch(keys, f"is a {type(template).__name__}, but {what} was saved there")
+    return rebuild(template, _restore_children(template, wanted, found, saved, leaf, keys))
+
+
+def _restore_children(template: Any, wanted: Children, found: Children, saved: Any, leaf: Leaf, keys: Keys) -> Children:
+    if type(saved) in (list, tuple) and isinstance(template, list | tuple):
+        if len(wanted) != len(found):
+            raise _mismatch(keys, f"has {len(wanted)} items, but {len(found)} were saved")
+        found = [(key, child) for (key, _), (_, child) in zip(wanted, found, strict=True)]
+    templates, values = dict(wanted), dict(found)
+    for key in templates:
+        if key not in values:
+            hint = suggestion(str(key), map(str, values), f"Its keys are {list(values)[:10]}.")
+            raise _mismatch((*keys, key), f"is not in the checkpoint. {hint}".removesuffix("."))
+    extra = [key for key in values if key not in templates]
+    if extra and not isinstance(template, Mapping):
+        raise _mismatch(keys, f"has no place for the saved {extra}")
+    return [(key, restore(templates.get(key), values[key], leaf, (*keys, key))) for key in (*templates, *extra)]
+
+
+def _member(kind: type[enum.Enum], value: Any, keys: Keys) -> enum.Enum:
+    try:
+        return kind(value)
+    except ValueError:
+        raise _mismatch(keys, f"is a {kind.__name__}, which has no member {value!r}") from None
+
+
+def _mismatch(keys: Keys, cause: str) -> UsageError:
+    ending = "" if cause.endswith("?") else "."
+    return UsageError(f"{location('like', keys)} {cause}{ending} Change the template, or load without like=.")
+
+
+def check_shape(keys: Keys, template: Any, saved_shapes: tuple[tuple[int, ...], ...]) -> None:
+    if tuple(template.shape) not in saved_shapes:
+        raise _mismatch(keys, f"has the shape {tuple(template.shape)}, but {saved_shapes[0]} was saved")

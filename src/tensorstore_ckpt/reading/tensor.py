@@ -1,0 +1,179 @@
+"""The lazy tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..arrays.allocation import allocate
+from ..arrays.array import Array, part
+from ..arrays.cast import cast
+from ..arrays.indexing import Selection
+from ..arrays.tensor_data import TensorData
+from ..errors import UnsupportedError, UsageError, naming_tensor
+from ..format.dtypes import DType, NDArray, cast_target
+from ..frameworks.base import Framework, Recipe
+from ..frameworks.registry import framework_named, framework_of
+from ..parallel import Workers
+from ..progress import Progress
+from ..sources.base import Source
+from .engine import Request, read_tensors
+from .stored_array import StoredArray
+
+
+def recipe_for(name: str, data: TensorData, framework: Framework, dtype: DType | None, device: Any = None) -> Recipe:
+    try:
+        return framework.recipe(data, dtype, device)
+    except UnsupportedError as error:
+        raise naming_tensor(error, "read", name) from None
+
+
+class Tensor:
+    """A tensor in an open checkpoint. Indexing it reads the chunks that the index touches, and no others."""
+
+    def __init__(self, source: Source, index: int, name: str, framework: str | None) -> None:
+        self.name = name
+        self._source = source
+        self._index = index
+        self._framework_name = framework
+
+    @cached_property
+    def _data(self) -> TensorData:
+        return self._source.tensor(self._index)
+
+    @property
+    def _framework(self) -> Framework:
+        return framework_named(self._framework_name or self._data.kind.framework)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The type of what a read returns, as the framework's own object."""
+        return self._framework.dtype(self._data.dtype)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self._data.dense().grid.chunks
+
+    @property
+    def nbytes(self) -> int:
+        """The size before compression."""
+        return self._data.nbytes
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(array.stored_bytes() for array in self._data.arrays)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(index)
+
+    def read(self, index: Any = ..., out: Any = None, dtype: Any = None) -> Any:
+        """`self[index]`, cast to the floating type `dtype`, or written into the NumPy or torch tensor `out`."""
+        target = cast_target(dtype)
+        if out is not None:
+            return self._read_into(index, out, target)
+        if index is Ellipsis:
+            request = Request(self.name, recipe_for(self.name, self._data, self._framework, target))
+            ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), Progress(None, "Reading"))
+            return value
+        array = cast(self._data.dense(), target)
+        selection = Selection(index, array.shape)
+        values = allocate(selection.shape, array.dtype)
+        _fill(selection, array, values)
+        value = self._wrap(values, array.dtype)
+        return value[()] if selection.is_scalar and isinstance(value, np.ndarray) else value
+
+    def _read_into(self, index: Any, out: Any, target: DType | None) -> Any:
+        framework = framework_of(out)
+        if framework is None:
+            raise UsageError(f"out must be a NumPy array or a torch tensor, not a {type(out).__name__}.")
+        try:
+            memory, wanted = framework.writable(out), framework.capture(out)
+        except UnsupportedError as error:
+            raise UsageError(f"Cannot read {self.name!r} into out: {error}") from None
+        array = cast(self._data.dense(), target)
+        selection = Selection(index, array.shape)
+        if (wanted.shape, wanted.dtype) != (selection.shape, array.dtype):
+            raise UsageError(
+                f"Reading {self.name!r} gives {array.dtype.name} {selection.shape}, but out is "
+                f"{wanted.dtype.name} {wanted.shape}. Make them agree; dtype= casts floating values."
+            )
+        values = memory if memory is not None and memory.flags.c_contiguous else allocate(selection.shape, array.dtype)
+        _fill(selection, array, values)
+        framework.assign(out, values, array.dtype)
+        return out
+
+    def mmap(self, verify: bool = False) -> Any:
+        """A copy-on-write view of the file that outlives `close()`. It skips the checksums unless `verify` is set."""
+        array = self._data.dense()
+        if not array.mappable:
+            raise UnsupportedError(f"Cannot map {self.name!r} in {self._source.label!r}: {self._why_unmappable()}")
+        values = array.map()
+        if verify and isinstance(array, StoredArray):
+            for index in range(array.grid.count):
+                array.check_digest(index, part(values, array.grid.box(index)))
+        return recipe_for(self.name, self._data, self._framework, None).build([values])
+
+    def _why_unmappable(self) -> str:
+        array = self._data.dense()
+        if array is not self._data.arrays[0]:
+            return "it is sparse or packed, so its bytes are not its elements. Read it with [...]."
+        if not array.grid.contiguous:
+            return "its chunks cut across rows. Save it with codec='none' and a chunk_size, which gives chunks of rows."
+        cause = "it is compressed" if isinstance(array, StoredArray) else "it is not aligned in its file"
+        return f"{cause}. Save it with codec='none' (`tsckpt convert --codec none`), or read it with [...]."
+
+    def _wrap(self, values: NDArray, dtype: DType) -> Any:
+        try:
+            return self._framework.wrap(values, dtype)
+        except UnsupportedError as error:
+            raise naming_tensor(error, "read", self.name) from None
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        length, step = len(self), self.chunks[0]
+        return (row for start in range(0, length, step) for row in self[start : start + step])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise ValueError("A lazy tensor has no memory to share. Use mmap().")
+        return np.asarray(Tensor(self._source, self._index, self.name, "numpy").read(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._source, self._index, self.name, self._framework_name)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self._data.dtype.name} {self.shape}>"
+
+
+def _threads_for(array: Array) -> int | None:
+    return 1 if array.grid.count <= 1 else None
+
+
+def _fill(selection: Selection, array: Array, out: NDArray) -> None:
+    jobs = list(selection.jobs(array, out))
+    with Workers(1 if len(jobs) == 1 else None) as workers:
+        for _ in workers.map((job, array.chunk_bytes) for job in jobs):
+            pass

@@ -1,0 +1,1 @@
+"""Foreign files behind the same small read interface as a checkpoint."""

@@ -1,0 +1,175 @@
+"""safetensors files, alone or as shards. We parse the header ourselves, so that any range of a tensor can be read."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..arrays.flat import FileArray
+from ..arrays.tensor_data import TensorData
+from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged
+from ..format.dtypes import DTYPES, DType
+from ..format.encodings import Count, Dimensions, Kind, Packed
+from ..format.limits import within_limits
+from ..storage.files import File, LocalFile, cut_short
+from .base import Source
+from .foreign import unreadable
+
+SINGLE_NAME = "model.safetensors"
+INDEX_NAME = f"{SINGLE_NAME}.index.json"
+
+TYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
+}
+
+# The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000
+_NUMPY = Kind("numpy")
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: Dimensions
+    data_offsets: tuple[Count, Count]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _Located(NamedTuple):
+    file: File
+    offset: int
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+
+
+def _read_header(file: File) -> tuple[dict[str, _Located], dict[str, Any]]:
+    head = file.head()
+    if not is_safetensors(head):
+        raise unreadable(file)
+    start = 8 + int.from_bytes(head[:8], "little")
+    try:
+        header = msgspec.json.decode(file.read(8, start - 8).data)
+        metadata = msgspec.convert(header.pop("__metadata__", None) or {}, dict[str, Any])
+        entries = msgspec.convert(header, dict[str, _HeaderEntry])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(file.label, f"its safetensors header is invalid ({error})") from None
+    tensors, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in TYPES:
+            raise UnsupportedError(
+                f"{file.label!r} has {name!r} of the unknown type {entry.dtype!r}. Upgrade tensorstore_ckpt."
+            )
+        dtype, (begin, end) = DTYPES[TYPES[entry.dtype]], entry.data_offsets
+        bits = math.prod(entry.shape) * dtype.bits
+        if not within_limits(entry.shape) or begin != position or 8 * (end - begin) != bits:
+            raise damaged(file.label, f"the offsets of {name!r} do not fit its shape or its neighbours")
+        tensors[name], position = _Located(file, start + begin, entry.shape, dtype), end
+    if start + position > file.size:
+        raise cut_short(file.label, f"it has {file.size:,} bytes, but its header promises {start + position:,}")
+    if start + position < file.size:
+        raise damaged(file.label, "it has bytes after its last tensor")
+    return tensors, metadata
+
+
+class SafetensorsSource(Source):
+    format = "safetensors"
+
+    def __init__(self, label: str, files: Sequence[File], weight_map: dict[str, File] | None = None) -> None:
+        self.label = label
+        self.version = [file.version for file in files]
+        self._files = files
+        self._metadata: dict[str, Any] = {}
+        tensors: dict[str, _Located] = {}
+        for file in files:
+            found, metadata = _read_header(file)
+            self._metadata |= metadata
+            for name, located in found.items():
+                if name not in tensors or (weight_map or {}).get(name) is file:
+                    tensors[name] = located
+        for name, file in (weight_map or {}).items():
+            if name not in tensors or tensors[name].file is not file:
+                raise damaged(label, f"its index puts {name!r} in {file.label!r}, which lacks it")
+        self.names = list(tensors)
+        self._tensors = list(tensors.values())
+
+    def tensor(self, index: int) -> TensorData:
+        file, offset, shape, dtype = self._tensors[index]
+        identity = (id(self), index)
+        if dtype.bits >= 8:
+            return TensorData(_NUMPY, (FileArray(file, offset, shape, dtype),), identity)
+        stream = FileArray(file, offset, (math.prod(shape) * dtype.bits // 8,), DTYPES["uint8"])
+        return TensorData(Kind("numpy", Packed(dtype.name, shape)), (stream,), identity)
+
+    def metadata(self) -> dict[Any, Any]:
+        return dict(self._metadata)
+
+    def stored_bytes(self) -> int:
+        return sum(file.size for file in self._files)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+
+def read_weight_map(file: File) -> dict[str, str]:
+    """The shard of each tensor, from an index file."""
+    if file.size > _MAX_HEADER_BYTES or not file.head().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        raise unreadable(file)
+    try:
+        text = file.read(0, file.size).tobytes().removeprefix(codecs.BOM_UTF8)
+        weight_map = msgspec.json.decode(text, type=_Index).weight_map
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(file.label, f"it is not a valid safetensors index ({error})") from None
+    for shard in set(weight_map.values()):
+        if os.path.isabs(shard) or any(mark in shard for mark in "\\:\0") or ".." in shard.split("/"):
+            raise damaged(file.label, f"it names the shard {shard!r}, which lies outside its folder")
+    return weight_map
+
+
+def open_index(label: str, path: str) -> SafetensorsSource:
+    weight_map = read_weight_map(LocalFile(path))
+    shards: dict[str, File] = {}
+    for shard in sorted(set(weight_map.values())):
+        try:
+            shards[shard] = LocalFile(os.path.join(os.path.dirname(path), shard))
+        except MissingFileError:
+            raise CorruptError(f"{label!r} lacks {shard!r}, a shard in its index. Copy or download it.") from None
+    return SafetensorsSource(label, list(shards.values()), {name: shards[shard] for name, shard in weight_map.items()})
+
+
+def pick_weights(label: str, names: Sequence[str]) -> str | None:
+    """Of the files in a model's folder, the one to open."""
+    for known in (SINGLE_NAME, INDEX_NAME):  # In the order in which transformers looks.
+        if known in names:
+            return known
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        found = sorted(name for name in names if name.endswith(suffix))
+        if len(found) > 1 or (found and "-of-0" in found[0]):
+            raise UsageError(f"{label!r} has {found[:5]}, but no {INDEX_NAME}. Add the index, or name one file.")
+        if found:
+            return found[0]
+    return None

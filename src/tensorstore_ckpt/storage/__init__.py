@@ -1,0 +1,1 @@
+"""Byte ranges in, and durable files out."""

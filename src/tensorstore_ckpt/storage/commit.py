@@ -1,0 +1,136 @@
+"""Atomic, durable replacement: write under a temporary name, flush, publish in one step, flush the parent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable
+
+from ..errors import UnsupportedError, UsageError
+from . import system
+from .outputs import FileOutput
+
+
+def make_folders(path: str) -> None:
+    """Create a folder and its parents durably."""
+    if not os.path.exists(path):
+        parent = os.path.dirname(path)
+        make_folders(parent)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path)
+        system.flush_path(parent)
+
+
+def remove_quietly(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+class Staged:
+    """A target, and the temporary name beside it. Nothing is on the disk until `create`."""
+
+    def __init__(self, label: str, write_id: str) -> None:
+        self.label = label
+        # Through a link, as `open` writes.
+        self.target = os.path.realpath(label)
+        self.parent, name = os.path.split(self.target)
+        self.temporary = os.path.join(self.parent, f".{name[:48]}.{write_id}.tmp")
+        self._pid = os.getpid()
+
+    def discard(self) -> None:
+        if os.getpid() == self._pid:  # A forked child must leave its parent's work alone.
+            remove_quietly(self.temporary)
+
+
+class StagedFile(Staged):
+    def __init__(self, label: str, write_id: str) -> None:
+        super().__init__(label, write_id)
+        self._output: FileOutput | None = None
+
+    def prepare(self) -> None:
+        if os.path.isdir(self.target):
+            raise UsageError(f"Cannot write a file at {self.label!r}: it is a directory. Choose another name.")
+        if os.path.exists(self.label) and not os.path.isfile(self.label):
+            raise UsageError(f"Cannot replace {self.label!r}: it is no regular file. Open it and pass the file object.")
+        make_folders(self.parent)
+
+    def create(self) -> FileOutput:
+        self.prepare()
+        self._output = FileOutput(self.temporary)
+        return self._output
+
+    def publish(self) -> None:
+        if self._output is None:  # Another library wrote the temporary file.
+            system.flush_path(self.temporary)
+        else:
+            self._output.finish(flush=True)
+        os.replace(self.temporary, self.target)
+        system.flush_path(self.parent)
+
+    def discard(self) -> None:
+        if self._output is not None:
+            with contextlib.suppress(OSError):
+                self._output.close()
+        super().discard()
+
+
+class StagedDirectory(Staged):
+    def __init__(self, label: str, write_id: str, check_replaceable: Callable[[str], None]) -> None:
+        """`check_replaceable` raises unless all that a directory holds may be deleted."""
+        super().__init__(label, write_id)
+        self._check_replaceable = check_replaceable
+
+    def create(self) -> None:
+        occupied = self._occupied()
+        make_folders(self.parent)
+        os.mkdir(self.temporary)
+        if occupied:  # Find out now, not after the whole write.
+            trials = [os.path.join(self.temporary, name) for name in ("a", "b")]
+            for trial in trials:
+                os.mkdir(trial)
+            self._exchange(*trials)
+            for trial in trials:
+                os.rmdir(trial)
+
+    def publish(self) -> None:
+        """The caller has flushed every file and folder under the temporary name."""
+        try:
+            if os.name != "posix" and not self._occupied() and os.path.isdir(self.target):
+                os.rmdir(self.target)
+            os.rename(self.temporary, self.target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not self._occupied():
+                raise
+            self._exchange(self.temporary, self.target)
+        system.flush_path(self.parent)
+        self.discard()  # Now the old checkpoint, if there was one.
+
+    def _occupied(self) -> bool:
+        if not os.path.exists(self.target):
+            return False
+        if not os.path.isdir(self.target):
+            raise UsageError(f"Cannot write a directory at {self.label!r}: it is a file. Choose another name.")
+        if os.path.ismount(self.target) or os.path.samefile(self.target, os.curdir):
+            raise UsageError(
+                f"Cannot replace {self.label!r}: it is the current directory or a mount point. Save to a name in it."
+            )
+        if not os.listdir(self.target):
+            return False
+        self._check_replaceable(self.target)
+        return True
+
+    def _exchange(self, first: str, second: str) -> None:
+        try:
+            system.exchange(first, second)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+                raise
+            raise UnsupportedError(
+                f"Cannot replace the directory {self.label!r}: this file system cannot swap directories atomically. "
+                "Save a single file (*.tsckpt), or save under a new name."
+            ) from error

@@ -1,0 +1,1 @@
+"""The writing pipeline: state, tree and tensors, rules, chunks, codec, container, commit."""

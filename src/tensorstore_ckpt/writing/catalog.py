@@ -1,0 +1,70 @@
+"""Collects what has been written, and makes the manifest and chunk table of it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import msgspec
+
+from ..format.encodings import Kind
+from ..format.identity import array_hash, checkpoint_id
+from ..format.layout import Layout
+from ..format.manifest import FORMAT_VERSION, ArrayColumns, Manifest, TableSummary, TensorColumns, escape_text
+from ..format.paths import PathAllocator
+from ..format.table import ROW, Row, page_checksums
+from ..version import __version__
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.table = bytearray()
+        self._tensors: dict[str, tuple[Kind, int]] = {}
+        self._arrays = ArrayColumns()
+        self._layouts: dict[Layout, int] = {}
+        self._hashes: list[bytes] = []
+        self._paths = PathAllocator()
+
+    def add_tensor(self, name: str, kind: Kind) -> list[str]:
+        """Returns the paths of its arrays, which must then be added in order."""
+        self._tensors[name] = (kind, len(self._arrays.path))
+        paths = [self._paths.allocate(name + suffix) for suffix in kind.suffixes]
+        self._arrays.path += paths
+        return paths
+
+    def add_tie(self, name: str, original: str) -> None:
+        self._tensors[name] = self._tensors[original]
+
+    def add_array(self, layout: Layout, rows: list[Row]) -> None:
+        self._arrays.layout.append(self._layouts.setdefault(layout, len(self._layouts)))
+        self._arrays.row.append(len(self.table) // ROW.size)
+        self._hashes.append(array_hash(layout, [row.digest for row in rows]))
+        for row in rows:
+            self.table += ROW.pack(*row)
+
+    def manifest(self, write_id: str, tree: Any, metadata: msgspec.Raw) -> Manifest:
+        kinds: dict[Kind, int] = {}
+        tensors = TensorColumns(
+            name=list(map(escape_text, self._tensors)),
+            kind=[kinds.setdefault(kind, len(kinds)) for kind, _ in self._tensors.values()],
+            array=[first for _, first in self._tensors.values()],
+        )
+        return Manifest(
+            format="tensorstore_ckpt",
+            version=FORMAT_VERSION,
+            features=[],
+            id=checkpoint_id(
+                (name, kind.encoding, self._hashes[first : first + len(kind.suffixes)])
+                for name, (kind, first) in self._tensors.items()
+            ),
+            write_id=write_id,
+            created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            writer=f"tensorstore_ckpt {__version__}",
+            metadata=metadata,
+            tree=msgspec.Raw(msgspec.json.encode(tree)),
+            kinds=list(kinds),
+            layouts=list(self._layouts),
+            tensors=tensors,
+            arrays=self._arrays,
+            table=TableSummary(len(self.table) // ROW.size, page_checksums(self.table)),
+        )

@@ -1,0 +1,60 @@
+"""`save` and `dumps`: a whole state in one call."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..progress import ProgressArgument
+from ..reading.live import LiveSource
+from ..rules import Rule
+from .session import SaveReport, Session
+from .target import Target
+
+
+def save(
+    state: Any,
+    path: Target,
+    metadata: Mapping[Any, Any] | None = None,
+    *,
+    codec: str = "auto",
+    level: int | None = None,
+    chunk_size: int | None = None,
+    rules: Iterable[Rule] | Rule = (),
+    container: str | None = None,
+    threads: int | None = None,
+    progress: ProgressArgument = None,
+) -> SaveReport:
+    """Save tensors and plain values, nested in dicts, lists, tuples and dataclasses.
+
+    When it returns the checkpoint is on the disk. If it fails, whatever was at `path` is unchanged. `*.zarr`, a
+    trailing slash or an existing directory gives a Zarr directory; any other path, or a binary file object, one file.
+    `chunk_size` is in uncompressed bytes. The state must not change during the call.
+    """
+    session = Session(
+        path,
+        metadata,
+        codec=codec,
+        level=level,
+        chunk_size=chunk_size,
+        rules=rules,
+        container=container,
+        threads=threads,
+        progress=progress,
+    )
+    with contextlib.closing(session):
+        source = LiveSource(state)
+        plans = session.plan(source)
+        session.begin(sum([plan.nbytes for plan in plans]))
+        for plan in plans:
+            session.write(plan)
+        return session.commit(source.node)
+
+
+def dumps(state: Any, metadata: Mapping[Any, Any] | None = None, **options: Any) -> bytes:
+    """The single file that `save` would write, as bytes."""
+    stream = io.BytesIO()
+    save(state, stream, metadata, **options)
+    return stream.getvalue()

@@ -1,0 +1,53 @@
+"""From the `path` and `container` arguments to a container."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import IO, TypeAlias
+
+from ..containers.base import ContainerWriter
+from ..containers.directory_writer import DirectoryWriter
+from ..containers.zip_writer import ZipWriter
+from ..errors import UsageError
+from ..reading.opener import local_path
+from ..storage.commit import StagedFile
+
+Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+CONTAINERS = ("file", "directory")
+_FOREIGN_SUFFIXES = {
+    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".npz", ".npy"),
+    *(".b2nd", ".json", ".msgpack", ".onnx", ".pb", ".gguf", ".h5", ".hdf5"),
+}
+
+
+def container_for(target: Target, container: str | None, write_id: str) -> ContainerWriter:
+    if container is not None and container not in CONTAINERS:
+        raise UsageError(f"container must be one of {CONTAINERS}, not {container!r}.")
+    if not isinstance(target, str | os.PathLike):
+        if not hasattr(target, "write") or isinstance(target, io.TextIOBase):
+            raise UsageError(
+                f"Cannot save to a {type(target).__name__}. Pass the state, then a path or a file opened with 'wb'."
+            )
+        if container not in (None, "file"):
+            raise UsageError(f"A file object cannot hold the container {container!r}. Pass a path.")
+        if getattr(target, "closed", False):
+            raise UsageError("The file object is closed. Pass an open one.")
+        return ZipWriter("<stream>", target)
+    path = local_path(target, "Save to a local path and upload the result.")
+    if (container or _container_of(path)) == "directory":
+        return DirectoryWriter(path, write_id)
+    return ZipWriter(path, StagedFile(path, write_id))
+
+
+def _container_of(path: str) -> str:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".zarr" or path.endswith(("/", os.sep)) or os.path.isdir(path):
+        return "directory"
+    if suffix in _FOREIGN_SUFFIXES:
+        raise UsageError(
+            f"{path!r} has the suffix of another format, but would hold ours. Name it *.tsckpt, or pass "
+            "container='file' to keep the name. To bring a foreign file into our format, use `convert`."
+        )
+    return "file"

@@ -1,0 +1,145 @@
+"""`Writer`: a checkpoint written a tensor at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import MissingNameError, UsageError, suggestion
+from ..format.tree import Keys, key_text
+from ..format.tree_json import TreeEncoder
+from ..progress import ProgressArgument
+from ..reading.live import LiveSource, name_clash
+from ..rules import Rule
+from .session import SaveReport, Session
+from .target import Target
+
+# Copying a value this small lets the threads work on it after `add` has returned.
+_COPY_BYTES = 8 << 20
+
+
+class Writer:
+    """Writes a state that is never in memory all at once. It takes the options of `save`.
+
+    Leaving a `with` block commits, unless an exception leaves it. Until then, whatever was at `path` is unchanged.
+    """
+
+    def __init__(
+        self,
+        path: Target,
+        metadata: Mapping[Any, Any] | None = None,
+        *,
+        codec: str = "auto",
+        level: int | None = None,
+        chunk_size: int | None = None,
+        rules: Iterable[Rule] | Rule = (),
+        container: str | None = None,
+        threads: int | None = None,
+        progress: ProgressArgument = None,
+    ) -> None:
+        self._session = Session(
+            path,
+            metadata,
+            codec=codec,
+            level=level,
+            chunk_size=chunk_size,
+            rules=rules,
+            container=container,
+            threads=threads,
+            progress=progress,
+        )
+        #: What was written, once the checkpoint is committed.
+        self.report: SaveReport | None = None
+        self._nodes: dict[str, Any] = {}
+        self._tensors: dict[str, Keys] = {}
+        self._lock = threading.RLock()
+        self._aborted = False
+        self._end = weakref.finalize(self, self._session.close)
+        with self._ending_on_error():
+            self._session.begin()
+
+    def add(self, name: str, value: Any) -> None:
+        """Write a tensor, or anything else that `save` takes. Its memory may be reused as soon as this returns."""
+        with self._adding(name) as key:
+            source = LiveSource(value, (key,), len(self._tensors))
+            self._check_names(source.keys)
+            plans = self._session.plan(source)
+            copy = sum(plan.nbytes for plan in plans) <= _COPY_BYTES
+            with self._ending_on_error():
+                for plan in plans:
+                    self._session.write(plan, copy)
+                if not copy:
+                    self._session.drain()
+                self._tensors |= source.keys
+                self._nodes[key] = source.node
+
+    def tie(self, name: str, original: str) -> None:
+        """Give a second name to the tensor that was added as `original`."""
+        with self._adding(name) as key:
+            if original not in self._tensors:
+                hint = suggestion(str(original), self._tensors, "Add it first.")
+                raise MissingNameError(f"Cannot tie {name!r} to {original!r}, which has not been added. {hint}")
+            self._check_names({key: (key,)})
+            with self._ending_on_error():
+                self._session.tie(key, original)
+                self._nodes[key] = {"$tensor": len(self._tensors)}
+                self._tensors[key] = (key,)
+
+    def close(self) -> SaveReport:
+        """Commit the checkpoint."""
+        self._session.check_process()
+        with self._lock:
+            if self.report is None:
+                self._check_open()
+                try:
+                    self.report = self._session.commit(TreeEncoder("state").mapping(list(self._nodes.items())))
+                finally:
+                    self._end()
+            return self.report
+
+    def abort(self) -> None:
+        """Remove what was written."""
+        self._aborted = True
+        self._end()
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, exception_type: object, *details: object) -> None:
+        if exception_type is None and not self._aborted:
+            self.close()
+        else:
+            self._end()
+
+    @contextlib.contextmanager
+    def _adding(self, name: str) -> Iterator[str]:
+        self._session.check_process()
+        with self._lock:
+            self._check_open()
+            if not isinstance(name, str):
+                raise UsageError(f"A name must be a string, not a {type(name).__name__}. The name comes first.")
+            if name in self._nodes:
+                raise UsageError(f"{name!r} has been added already. Choose another name.")
+            yield key_text(name)
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """After a failed write nothing may be committed, even if the caller swallows the error."""
+        try:
+            yield
+        except BaseException:
+            self._end()
+            raise
+
+    def _check_open(self) -> None:
+        if not self._end.alive:
+            state = "is committed" if self.report else "failed or was aborted, and committed nothing"
+            raise UsageError(f"This Writer {state}. Start a new one.")
+
+    def _check_names(self, new: Mapping[str, Keys]) -> None:
+        for name, keys in new.items():
+            if name in self._tensors:
+                raise name_clash(name, self._tensors[name], keys)

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import SUFFIXES
+from tensorstore_ckpt.cli.main import main
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=2000, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(params=SUFFIXES)
+def container(request):
+    return request.param
+
+
+@pytest.fixture
+def path(container, tmp_path):
+    """A test that takes this is part of the contract that every container keeps."""
+    return tmp_path / f"checkpoint{SUFFIXES[container]}"
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each read that reaches the operating system."""
+    sizes, preadv = [], os.preadv
+
+    def counting(*arguments):
+        sizes.append(preadv(*arguments))
+        return sizes[-1]
+
+    monkeypatch.setattr(os, "preadv", counting)
+    return sizes
+
+
+@pytest.fixture
+def tsckpt(capsys):
+    """Runs the command, checks its exit status, and returns all that it printed."""
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as exit_:
+            main(list(map(str, arguments)))
+        printed = "".join(capsys.readouterr())
+        assert exit_.value.code == status, printed
+        return printed
+
+    return run

@@ -1,0 +1,205 @@
+"""A save leaves the whole old checkpoint or the whole new one, and nothing else."""
+
+import errno
+import itertools
+import os
+import signal
+import stat
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorstore_ckpt as tc
+from support import assert_same, run_python, weights
+from tensorstore_ckpt.storage import system
+
+OLD = {"x": weights(2000), "version": "old"}
+NEW = {"x": weights(400_000, seed=1), "group": {"y": np.arange(9)}, "version": "new"}
+_SAVE_AND_REPORT = """
+    try:
+        tc.save({"big": np.random.default_rng(0).random(2_000_000)}, sys.argv[1], **options)
+    except BaseException as error:
+        print(type(error).__name__, getattr(error, "errno", None), error)
+"""
+_IMPORTS = """
+    import os, resource, signal, sys, numpy as np, tensorstore_ckpt as tc
+    options = {}
+"""
+
+
+def assert_only(path, state):
+    assert_same(tc.load(path), state)
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("call", ["write", "fsync"])
+def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, call):
+    real, threads = getattr(os, call), threading.active_count()
+    for failing in itertools.count():
+        tc.save(OLD, path)
+        calls = itertools.count()
+
+        def sabotaged(*arguments, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return real(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, sabotaged)
+            try:
+                tc.save(NEW, path)
+                break
+            except tc.StorageError as error:
+                failure = error
+        assert (failure.errno, threading.active_count()) == (errno.ENOSPC, threads)
+        assert f"{path}': No space left on device. Free some space" in str(failure)
+        # Only the flush of the parent comes after the new checkpoint is in place.
+        published = tc.load(path, prefix="version") == "new"
+        assert not published or (call, next(calls)) == ("fsync", failing + 1)
+        assert_only(path, NEW if published else OLD)
+    assert failing >= 2
+    assert_only(path, NEW)
+
+
+def test_everything_is_flushed_before_it_is_published(path, monkeypatch):
+    flushed, fsync = [], os.fsync
+
+    def recording(fd):
+        flushed.append((os.fstat(fd).st_ino, path.exists()))
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", recording)
+    tc.save(NEW, path)
+    assert flushed.pop() == (path.parent.stat().st_ino, True)
+    assert set(flushed) == {(found.stat().st_ino, False) for found in (path, *path.rglob("*"))}
+
+
+def test_a_real_limit_on_file_size(path):
+    tc.save(OLD, path)
+    limit = "    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    printed = run_python(_IMPORTS + limit + _SAVE_AND_REPORT, path)
+    assert printed.startswith(f"StorageError {errno.EFBIG} Cannot save the tensor 'big': cannot write '{path}'")
+    assert_only(path, OLD)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+def test_a_really_full_device():
+    with open("/dev/full", "wb", buffering=0) as full, pytest.raises(tc.StorageError, match="'x'.*Free some space"):
+        tc.save(NEW, full)
+
+
+def test_a_denied_write(path):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, path.name)
+        tc.save(OLD, path)
+        os.chmod(folder, 0o555)
+        drop_root = "    tc.save([np.random.rand(9999)], sys.argv[2])\n    os.getuid() or os.setuid(65534)"
+        with tempfile.TemporaryDirectory() as warm_up:
+            printed = run_python(_IMPORTS + drop_root + _SAVE_AND_REPORT, path, Path(warm_up, path.name))
+        assert printed.startswith(f"StorageError {errno.EACCES} Cannot write '{path}': Permission denied. Check the")
+        assert_only(path, OLD)
+
+
+def test_ctrl_c_stays_a_keyboard_interrupt(path):
+    tc.save(OLD, path)
+    interrupt = "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    interrupt += (
+        "    options['progress'] = lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGINT)"
+    )
+    assert run_python(_IMPORTS + interrupt + _SAVE_AND_REPORT, path).startswith("KeyboardInterrupt")
+    assert_only(path, OLD)
+
+
+def test_a_kill_leaves_the_old_checkpoint_and_a_temporary_beside_it(path):
+    tc.save(OLD, path)
+    kill = "    options['progress'] = lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL)"
+    run_python(_IMPORTS + kill + _SAVE_AND_REPORT, path, status=-signal.SIGKILL)
+    assert_same(tc.load(path), OLD)
+    assert len(list(path.parent.glob(f".{path.name}.*.tmp"))) == 1
+
+
+@pytest.mark.parametrize("mask", [0o077, 0o002])
+def test_the_mode_follows_the_umask(path, mask):
+    previous = os.umask(mask)
+    try:
+        tc.save(NEW, path)
+    finally:
+        os.umask(previous)
+    for found in (path, *path.rglob("*")):
+        assert stat.S_IMODE(found.stat().st_mode) == (0o777 if found.is_dir() else 0o666) & ~mask
+
+
+def test_a_checkpoint_can_be_saved_over_itself(path):
+    tc.save(NEW, path)
+    with tc.open(path) as checkpoint:
+        tc.save(checkpoint.tree, path, codec="none")
+    tc.save(tc.load(path, mmap=True), path)
+    assert_only(path, NEW)
+
+
+def test_a_link_is_written_through(path):
+    tc.save(OLD, path)
+    link = path.with_stem("link")
+    link.symlink_to(path)
+    tc.save(NEW, link)
+    assert link.is_symlink()
+    assert_same(tc.load(path), NEW)
+
+
+def test_the_longest_file_name(path):
+    path = path.with_stem("n" * (255 - len(path.suffix)))
+    tc.save(OLD, path)
+    assert_only(path, OLD)
+
+
+@pytest.mark.parametrize("stranger", ["notes.txt", "x/notes.txt", "other/zarr.json"])
+def test_a_directory_with_a_strangers_file_is_not_replaced(tmp_path, stranger):
+    path = tmp_path / "x.zarr"
+    tc.save(OLD, path)
+    (path / stranger).parent.mkdir(exist_ok=True)
+    (path / stranger).write_text("precious")
+    with pytest.raises(tc.UsageError, match=f"it holds '{stranger}'"):
+        tc.save(NEW, path)
+    assert (path / stranger).read_text() == "precious"
+    assert_only(path, OLD)
+
+
+def test_a_file_that_appears_during_the_save_is_spared_too(tmp_path):
+    path = tmp_path / "x.zarr"
+    tc.save(OLD, path)
+    with pytest.raises(tc.UsageError, match="it holds 'late'"):
+        tc.save(NEW, path, progress=lambda *_: (path / "late").touch())
+    assert_only(path, OLD)
+
+
+def test_with_no_atomic_exchange_a_directory_is_not_replaced(tmp_path, monkeypatch):
+    def unsupported(first, second):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(system, "exchange", unsupported)
+    tc.save(OLD, tmp_path / "x.zarr")
+    with pytest.raises(tc.UnsupportedError, match="Save a single file"):
+        tc.save(NEW, tmp_path / "x.zarr", progress=lambda *_: pytest.fail("it wrote before it refused"))
+    assert_only(tmp_path / "x.zarr", OLD)
+
+
+def test_targets_that_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    os.mkdir("folder")
+    Path("file.zarr").touch()
+    for target, options, message in (
+        ("model.safetensors", {}, "suffix of another format.*convert"),
+        ("pipe", {}, "no regular file"),
+        ("folder", {"container": "file"}, "it is a directory"),
+        ("file.zarr", {}, "it is a file"),
+        (".", {}, "current directory"),
+        ("", {}, "not a valid path"),
+        (OLD, {}, "Pass the state, then a path"),
+    ):
+        with pytest.raises(tc.UsageError, match=message):
+            tc.save(OLD, target, **options)
+    assert sorted(os.listdir()) == ["file.zarr", "folder", "pipe"]

@@ -1,0 +1,1 @@
+"""`make bench`: tensorstore_ckpt beside its peers, in one run. It needs Linux."""

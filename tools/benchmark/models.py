@@ -1,0 +1,44 @@
+"""Real weights, as torch tensors and as NumPy views of the same memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+State = dict[str, Any]
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+
+
+def weights_path(repo: str) -> str:
+    return hf_hub_download(repo, "model.safetensors")
+
+
+def weights(repo: str) -> State:
+    return load_file(weights_path(repo), backend="pread")
+
+
+def raw_bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())
+
+
+def as_numpy(state: State, bfloat16: Any = ml_dtypes.bfloat16) -> State:
+    return {
+        name: tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        for name, tensor in state.items()
+    }
+
+
+def _bytes(tensor: Any) -> bytes:
+    return (tensor.reshape(-1).view(torch.uint8).numpy() if torch.is_tensor(tensor) else np.asarray(tensor)).tobytes()
+
+
+def check_exact(who: str, found: State, expected: State) -> None:
+    if found.keys() != expected.keys() or any(_bytes(found[name]) != _bytes(expected[name]) for name in expected):
+        raise SystemExit(f"{who} did not return the weights bit for bit.")

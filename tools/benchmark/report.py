@@ -1,0 +1,25 @@
+"""Results as Markdown, ready for the docs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [list(heading), *map(list, rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    print(f"\n### {title}\n")
+    for line in lines:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
+
+
+def targets(rows: Iterable[tuple[str, float, float]]) -> None:
+    """Each row has what was measured, its value, and the most that it should be."""
+    print()
+    for what, value, limit in rows:
+        print(f"- {what}: {value:.4g} (target: at most {limit:g}){'' if value <= limit else ' MISSED'}", flush=True)
+
+
+def megabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e6:.0f} MB"
