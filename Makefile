@@ -2,20 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint bench clean
+.PHONY: help demo test lint sanitize bench clean
 
 help:
-	@echo "make demo    convert a real model and read it back"
-	@echo "make test    run the tests"
-	@echo "make lint    run ruff and mypy"
-	@echo "make bench   measure against the peers (ARGS='whole --rounds 3' runs a part)"
-	@echo "make clean   remove the environment and all that was built"
+	@echo "make demo      convert a real model and read it back"
+	@echo "make test      run the tests"
+	@echo "make lint      run ruff and mypy"
+	@echo "make sanitize  test the C code under ASan and UBSan"
+	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
+	@echo "make clean     remove the environment and all that was built"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the package and one dependency group of pyproject.toml.
-$(VENV)/%.installed: pyproject.toml | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml setup.py src/tensorstore_ckpt/codecs/_residual.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --editable . --group $*
 	touch $@
@@ -30,6 +31,16 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The C code's tests, under the address and undefined-behaviour sanitizers. Python itself leaks by design.
+sanitize: $(VENV)/test.installed
+	mkdir -p build/sanitize
+	gcc -shared -fPIC -g -O2 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		src/tensorstore_ckpt/codecs/_residual.c -o build/sanitize/_residual.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONMALLOC=malloc RESIDUAL_EXTENSION=build/sanitize/_residual.so \
+		$(BIN)/python -m pytest --capture=sys tests/test_residual.py
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)

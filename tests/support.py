@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import tensorstore_ckpt as tc
+from tensorstore_ckpt.reading.checkpoint import open_whole
 
 ROOT = Path(__file__).parent.parent
 SUFFIXES = {"file": ".tsckpt", "directory": ".zarr"}
@@ -146,7 +146,7 @@ def flip_bit(file, offset, bit=0):
 
 def chunk_place(path, name, chunk=0):
     """The file that holds a chunk's stored bytes, their offset there, and their length."""
-    with tc.open(path) as checkpoint:
+    with open_whole(path, "numpy", None, require_base=False) as checkpoint:
         array = checkpoint[name]._data.arrays[-1]
         file, start = array._container.locate(array._entry, chunk)
         return file.label, start + array.row(chunk).offset, array.row(chunk).length

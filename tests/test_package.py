@@ -8,7 +8,7 @@ import tensorstore_ckpt as tc
 PACKAGE = Path(tc.__file__).parent
 # A layer imports only from itself and from those before it.
 LAYERS = [
-    *("version", "errors", "parallel", "progress", "format", "codecs", "storage", "containers", "arrays"),
+    *("version", "errors", "caching", "parallel", "progress", "format", "codecs", "storage", "containers", "arrays"),
     *("frameworks", "sources", "rules", "reading", "writing", "operations", "cli", "__init__", "__main__"),
 ]
 
@@ -19,10 +19,10 @@ def _public(owner):
 
 def test_the_public_names():
     assert set(tc.__all__) == {
-        *("save", "load", "dumps", "loads", "open", "verify", "diff", "convert", "__version__"),
+        *("save", "load", "dumps", "loads", "open", "verify", "diff", "convert", "apply", "__version__"),
         *("Checkpoint", "Tensor", "Writer", "Rule", "SaveReport", "VerifyReport", "DiffReport"),
         *("CheckpointError", "NotFoundError", "CorruptError", "UnsupportedError", "ReplacedError"),
-        *("StorageError", "UsageError", "CheckpointWarning"),
+        *("StorageError", "UsageError", "BaseMismatchError", "CheckpointWarning"),
     }
     assert all(hasattr(tc, name) for name in tc.__all__)
     assert _public(tc.Checkpoint) == {"id", "metadata", "tree", "stream", "close", "keys", "values", "items", "get"}

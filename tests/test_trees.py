@@ -1,10 +1,12 @@
 """Nested state: plain values, refusals, `prefix`, `select`, `rename`, `like` and `dtype`."""
 
+import argparse
 import dataclasses
 import enum
 import os
 import pickle
 import random
+import types
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +54,11 @@ def test_subclasses_of_plain_types_return_as_their_values():
     data = tc.dumps(state)
     assert_same(tc.loads(data), {"test": "train", 1: A, "text": "a", "path": Path("/a/b"), "set": {1, "a"}})
     assert list(tc.open(data)) == ["1"]
+
+
+def test_hyperparameters_in_a_namespace():
+    loaded = tc.loads(tc.dumps(argparse.Namespace(lr=0.1, data=types.SimpleNamespace(mean=B[:1]))))
+    assert loaded == argparse.Namespace(lr=0.1, data=argparse.Namespace(mean=B[:1]))
 
 
 def _cycle():

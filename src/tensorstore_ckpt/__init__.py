@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 """
 
 from .errors import (
+    BaseMismatchError,
     CheckpointError,
     CheckpointWarning,
     CorruptError,
@@ -13,6 +14,7 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
+from .operations.apply import apply
 from .operations.convert import convert
 from .operations.diff import DiffReport, diff
 from .operations.verify import VerifyReport, verify
@@ -26,6 +28,7 @@ from .writing.session import SaveReport
 from .writing.writer import Writer
 
 __all__ = [
+    "BaseMismatchError",
     "Checkpoint",
     "CheckpointError",
     "CheckpointWarning",
@@ -42,6 +45,7 @@ __all__ = [
     "VerifyReport",
     "Writer",
     "__version__",
+    "apply",
     "convert",
     "diff",
     "dumps",

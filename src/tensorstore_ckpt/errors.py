@@ -26,6 +26,10 @@ class UnsupportedError(CheckpointError):
     """A file, a value or an operation is beyond this release or this system."""
 
 
+class BaseMismatchError(CheckpointError):
+    """What was given as the base of a delta is not the one that it was saved against."""
+
+
 class ReplacedError(CheckpointError):
     """A checkpoint was overwritten or deleted after it was opened."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .arrays.array import Array
 from .codecs.chunk import CODECS
-from .errors import CheckpointWarning, UsageError, suggestion
+from .errors import UsageError, suggestion
 from .format.grid import DEFAULT_CHUNK_BYTES, Grid, clipped_grid, row_grid
 from .format.layout import CodecName, Layout
 from .format.limits import MAX_CHUNK_BYTES
@@ -95,20 +94,20 @@ class Chooser:
             raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, not {rules!r}.")
         self._unused = dict.fromkeys(self._rules)
 
-    def rule_for(self, name: str, axes: int | None) -> Rule | None:
-        """`axes` is None for a tensor whose stored arrays do not have its shape."""
+    def rule_for(self, names: Sequence[str], axes: int | None) -> Rule | None:
+        """For one tensor with these tied names. `axes` is None if its stored arrays do not have its shape."""
         for rule in self._rules:
             if (
-                matches(name, rule.pattern)
+                any(matches(name, rule.pattern) for name in names)
                 and (rule.chunks is None or len(rule.chunks) == axes)
-                and not any(matches(name, pattern) for pattern in rule.exclude)
+                and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
             ):
                 self._unused.pop(rule, None)
                 return rule
         return None
 
-    def choose(self, name: str, array: Array, rule: Rule | None) -> Choice:
-        grid = self._grid(array, rule)
+    def choose(self, name: str, array: Array, rule: Rule | None, base: Array | None) -> Choice:
+        grid = self._grid(array, rule, base)
         codec = _checked_codec(rule.codec) if rule and rule.codec else self._codec
         level = self._level if codec == self._codec and self._level is not None else CODECS[codec].default_level
         if codec == "none" or array.nbytes <= _TINY_BYTES:
@@ -120,16 +119,19 @@ class Chooser:
             )
         return Choice(layout, level)
 
-    def _grid(self, array: Array, rule: Rule | None) -> Grid:
+    def _grid(self, array: Array, rule: Rule | None, base: Array | None) -> Grid:
         if rule and rule.chunks is not None:
             steps = zip(rule.chunks, array.shape, strict=True)
             return clipped_grid(array.shape, tuple([step or length for step, length in steps]))
         if self._chunk_size is None and array.keeps_grid:
             return array.grid
+        if self._chunk_size is None and base is not None and base.keeps_grid and base.grid.count:
+            inherited = clipped_grid(array.shape, base.grid.chunks)
+            if inherited.count <= 2 * base.grid.count:  # A tensor that has outgrown its base needs larger chunks.
+                return inherited
         return row_grid(
             array.shape, array.dtype.itemsize, min(self._chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)
         )
 
-    def warn_of_unused_rules(self) -> None:
-        for rule in self._unused:
-            warnings.warn(f"{rule} applies to no tensor. Check its pattern.", CheckpointWarning, stacklevel=4)
+    def complaints(self) -> list[str]:
+        return [f"{rule} applies to no tensor. Check its pattern." for rule in self._unused]

@@ -9,7 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("whole", "sizes", "memory")
+SECTIONS = ("whole", "sizes", "memory", "delta_sizes", "delta_speed")
 
 
 def main() -> None:

@@ -23,6 +23,8 @@ class Array(ABC):
     grid: Grid
     # Whether the grid is a checkpoint's, which a copy should keep.
     keeps_grid = False
+    # Whether the values are live memory, which its owner may change.
+    mutable = False
 
     @property
     def shape(self) -> Shape:
@@ -54,6 +56,10 @@ class Array(ABC):
     def prepared(self, grid: Grid) -> Array:
         """These values in a form from which each chunk of `grid` is cheap to read. It may hold them all in memory."""
         return self if grid == self.grid else MemoryArray(self.values(), self.dtype)
+
+    def resident(self) -> Array:
+        """These values in a form from which any box can be read many times."""
+        return self
 
     def digest(self, index: int) -> bytes | None:
         """The digest of a chunk, if it is known with no read of the values."""
@@ -103,6 +109,8 @@ class ChunkedArray(Array):
 class MemoryArray(Array):
     """Live memory, with any strides."""
 
+    mutable = True
+
     def __init__(self, carrier: NDArray, dtype: DType) -> None:
         self.dtype = dtype
         self.grid = row_grid(carrier.shape, dtype.itemsize)
@@ -116,3 +124,12 @@ class MemoryArray(Array):
 
     def prepared(self, grid: Grid) -> Array:
         return self
+
+
+def fill_region(array: Array, box: Box, out: NDArray) -> None:
+    """`read_box` for a box that may reach past the end of the first axis. Those rows are zero."""
+    inside = intersect(box, whole_box(array.shape))
+    if inside != box:
+        out[...] = 0
+    if 0 not in box_shape(inside):
+        array.read_box(inside, part(out, relative(inside, box)))

@@ -12,6 +12,8 @@ from .array import Array, MemoryArray, part
 class DeferredArray(Array):
     """Keeps no copy, so that a save holds one such tensor at a time. Call `prepared` before reading chunks."""
 
+    mutable = True
+
     def __init__(self, fetch: Callable[[], NDArray], shape: Shape, dtype: DType) -> None:
         self.dtype = dtype
         self.grid = row_grid(shape, dtype.itemsize)
@@ -23,5 +25,8 @@ class DeferredArray(Array):
     def read_box(self, box: Box, out: NDArray) -> None:
         out[...] = self.values(box)
 
-    def prepared(self, grid: Grid) -> Array:
+    def resident(self) -> Array:
         return MemoryArray(self._fetch(), self.dtype)
+
+    def prepared(self, grid: Grid) -> Array:
+        return self.resident()

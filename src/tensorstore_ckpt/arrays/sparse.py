@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
+from ..caching import cached_property
 from ..errors import CorruptError
 from ..format.dtypes import NDArray
 from ..format.grid import Box, Shape, row_grid

@@ -8,13 +8,14 @@ import typer
 
 from ..operations import diff as diffing
 from ..operations import verify as verifying
-from .options import DAMAGED_OR_DIFFERENT, AsJson, SourcePath, Threads, wants_progress
+from ..reading.checkpoint import open
+from .options import DAMAGED_OR_DIFFERENT, AsJson, BasePath, SourcePath, Threads, wants_progress
 from .output import counted, print_json, print_table, say, show_name, size
 
 
-def verify(path: SourcePath, threads: Threads = None, as_json: AsJson = False) -> None:
+def verify(path: SourcePath, base: BasePath = None, threads: Threads = None, as_json: AsJson = False) -> None:
     """Read and check every byte. Exits with 1 if anything is damaged."""
-    report = verifying.verify(path, threads=threads, progress=wants_progress())
+    report = verifying.verify(path, base=base, threads=threads, progress=wants_progress())
     if as_json:
         print_json({"ok": report.ok} | vars(report))
     elif report.ok:
@@ -30,11 +31,13 @@ def verify(path: SourcePath, threads: Threads = None, as_json: AsJson = False) -
 def diff(
     before: Annotated[str, typer.Argument(metavar="A", help="The earlier checkpoint.")],
     after: Annotated[str, typer.Argument(metavar="B", help="The later checkpoint.")],
+    base: BasePath = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare two checkpoints bit for bit. Exits with 1 if tensors or plain values differ."""
-    report = diffing.diff(before, after, threads=threads, progress=wants_progress())
+    with open(before, base=base) as first, open(after, base=base) as second:
+        report = diffing.diff(first, second, threads=threads, progress=wants_progress())
     if as_json:
         print_json({"equal": report.equal} | vars(report))
     else:

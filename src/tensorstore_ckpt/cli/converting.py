@@ -9,9 +9,10 @@ import typer
 
 from ..errors import UsageError
 from ..operations import convert as converting
+from ..reading.checkpoint import open
 from ..rules import CODEC_NAMES
 from ..writing.target import CONTAINERS
-from .options import AsJson, Prefix, Select, Threads, wants_progress
+from .options import AsJson, BasePath, Prefix, Select, Threads, wants_progress
 from .output import counted, print_json, say, share, size
 
 
@@ -22,24 +23,28 @@ def convert(
     level: Annotated[int | None, typer.Option(help="The codec's level.")] = None,
     chunk_size: Annotated[str | None, typer.Option(help="Uncompressed bytes per chunk, such as 256KiB.")] = None,
     container: Annotated[str | None, typer.Option(help=f"One of {', '.join(CONTAINERS)}, whatever the suffix.")] = None,
+    base: Annotated[str | None, typer.Option(metavar="PATH", help="Write a delta against this checkpoint.")] = None,
+    source_base: BasePath = None,
     prefix: Prefix = None,
     select: Select = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a checkpoint or a safetensors model into our format, a chunk at a time."""
-    report = converting.convert(
-        source,
-        target,
-        prefix=prefix,
-        select=select or None,
-        codec=codec,
-        level=level,
-        chunk_size=None if chunk_size is None else _parse_size(chunk_size),
-        container=container,
-        threads=threads,
-        progress=wants_progress(),
-    )
+    with open(source, base=source_base) as checkpoint:
+        report = converting.convert(
+            checkpoint,
+            target,
+            prefix=prefix,
+            select=select or None,
+            codec=codec,
+            level=level,
+            chunk_size=None if chunk_size is None else _parse_size(chunk_size),
+            base=base,
+            container=container,
+            threads=threads,
+            progress=wants_progress(),
+        )
     if as_json:
         print_json(report)
         return

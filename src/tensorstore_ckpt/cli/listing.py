@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from ..operations.summary import TensorSummary, checkpoint_summary, tensor_summaries
-from ..reading.checkpoint import open, picked
-from .options import AsJson, Prefix, Select, SourcePath
+from ..reading.checkpoint import open_whole, picked
+from .options import AsJson, BasePath, Prefix, Select, SourcePath
 from .output import counted, plain, print_json, print_table, say, share, show_name, size
 
 _LONGEST_VALUE = 200
@@ -19,9 +19,9 @@ _DEEPEST = 100
 _FORMATS = {"file": "single file (Zarr v3 in ZIP)", "directory": "Zarr v3 directory"}
 
 
-def info(path: SourcePath, as_json: AsJson = False) -> None:
-    """Summarise a checkpoint: id, parameter count, sizes and metadata."""
-    with open(path) as checkpoint:
+def info(path: SourcePath, base: BasePath = None, as_json: AsJson = False) -> None:
+    """Summarise a checkpoint: id, parameter count, sizes, chain of bases and metadata."""
+    with open_whole(path, "numpy", base, require_base=False) as checkpoint:
         summary = checkpoint_summary(checkpoint)
     if as_json:
         print_json(summary)
@@ -37,6 +37,12 @@ def info(path: SourcePath, as_json: AsJson = False) -> None:
         ("raw size", size(raw)),
         ("stored size", f"{size(stored)} ({share(stored, raw)} of raw)"),
     ]
+    for kind, sizes in summary.get("delta", {}).items():
+        raw_part = f"{size(sizes['raw_bytes'])} ({share(sizes['raw_bytes'], raw)})"
+        rows.append((kind, f"{raw_part} stored in {size(sizes['stored_bytes'])}"))
+    for place, link in enumerate(summary.get("chain", ())):
+        found = f"{link['path']} (id {link['id']})" if link["id"] else link["path"]
+        rows.append(("its base" if place else "base", f"UNUSABLE: {link['error']}" if link["error"] else found))
     for place, (key, value) in enumerate(plain(summary["metadata"]).items()):
         text = f"{key} = {json.dumps(value, ensure_ascii=False)}"
         rows.append(("" if place else "metadata", text[:_LONGEST_VALUE] + " ..." * (len(text) > _LONGEST_VALUE)))
@@ -52,7 +58,7 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List the tensors with their types, shapes and sizes."""
-    with open(path) as checkpoint:
+    with open_whole(path, "numpy", None, require_base=False) as checkpoint:
         tensors = tensor_summaries(picked(checkpoint, prefix, select or None))
     if as_json:
         print_json(tensors)

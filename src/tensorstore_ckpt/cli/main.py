@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import CheckpointError, CorruptError, UsageError
+from ..codecs import residual
+from ..errors import BaseMismatchError, CheckpointError, CorruptError, UsageError
 from ..version import __version__
 from . import checking, converting, listing, show
 from .options import DAMAGED_OR_DIFFERENT, FAILURE, USAGE
@@ -21,7 +22,7 @@ for command in (listing.info, listing.ls, show.show, checking.verify, checking.d
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(f"tsckpt {__version__}")
+        say(f"tsckpt {__version__} (residual codec: {residual.implementation_name()})")
         raise typer.Exit
 
 
@@ -40,7 +41,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def _status(error: BaseException) -> int:
-    if isinstance(error, CorruptError):
+    if isinstance(error, CorruptError | BaseMismatchError):
         return DAMAGED_OR_DIFFERENT
     return USAGE if isinstance(error, UsageError) else FAILURE
 

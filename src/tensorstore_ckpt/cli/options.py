@@ -15,6 +15,9 @@ Prefix: TypeAlias = Annotated[str | None, typer.Option(help="Only this subtree, 
 Select: TypeAlias = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Only tensors that match, such as '*.weight'. Repeatable.")
 ]
+BasePath: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The base of a delta, if it is not where the delta says.")
+]
 Threads: TypeAlias = Annotated[int | None, typer.Option(help="By default, one for each usable CPU.")]
 
 DAMAGED_OR_DIFFERENT, USAGE, FAILURE = 1, 2, 3

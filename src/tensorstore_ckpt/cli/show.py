@@ -12,7 +12,7 @@ from ..arrays.array import Array, MemoryArray
 from ..errors import UsageError
 from ..operations.statistics import Statistics, statistics
 from ..reading.checkpoint import open
-from .options import AsJson, SourcePath
+from .options import AsJson, BasePath, SourcePath
 from .output import print_json, print_table, say, show_name
 
 _SHOWN_VALUES = 256
@@ -22,10 +22,11 @@ _BAR_WIDTH = 40
 def show(
     path: SourcePath,
     name: Annotated[str, typer.Argument(metavar="NAME[SLICE]", help="A tensor, or a slice such as 'w[0, :8]'.")],
+    base: BasePath = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a tensor's statistics, NaN count, histogram and first values."""
-    with open(path) as checkpoint:
+    with open(path, base=base) as checkpoint:
         sliced = None if name in checkpoint else re.fullmatch(r"(.*)\[([^\[\]]*)\]", name, re.DOTALL)
         tensor = checkpoint[sliced[1] if sliced else name]
         array: Array = tensor._data.dense()

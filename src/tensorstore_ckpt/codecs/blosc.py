@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
 from ..format.grid import ceil_div
-from .planes import Coder, choose_zstd_coder, split_planes
+from .planes import Coder, choose_zstd_coders, split_planes
 
 _HEADER = struct.Struct("<BBBBiii")
 _LENGTH = struct.Struct("<i")
@@ -25,7 +25,7 @@ _MIN_PLANE_BYTES = 128
 
 
 def encode_zstd(data: NDArray, itemsize: int, level: int) -> bytes:
-    return _assemble(data, itemsize, _ZSTD, lambda plane: choose_zstd_coder(plane, level))
+    return _assemble(data, itemsize, _ZSTD, choose_zstd_coders(data, itemsize, level))
 
 
 def encode_lz4(data: NDArray, itemsize: int, level: int) -> bytes:
@@ -34,14 +34,13 @@ def encode_lz4(data: NDArray, itemsize: int, level: int) -> bytes:
     def coder(plane: Bytes) -> Bytes:
         return memoryview(lz4.compress(plane, 10 - level))[4:]  # Less the length that numcodecs puts first.
 
-    return _assemble(data, itemsize, _LZ4, lambda plane: coder)
+    return _assemble(data, itemsize, _LZ4, [coder] * itemsize)
 
 
-def _assemble(data: NDArray, itemsize: int, compressor: int, choose: Callable[[NDArray], Coder]) -> bytes:
+def _assemble(data: NDArray, itemsize: int, compressor: int, coders: Sequence[Coder]) -> bytes:
     nbytes, count = len(data), len(data) // itemsize
     if count >= _MIN_PLANE_BYTES:
         planes = split_planes(data, itemsize)
-        coders = [choose(plane) for plane in planes]
         # Rounding down leaves a last block of a few elements at most. It is one stream, so it could not be coded well.
         block = count // ceil_div(nbytes, _BLOCK_BYTES)
         position = _HEADER.size + _LENGTH.size * ceil_div(count, block)

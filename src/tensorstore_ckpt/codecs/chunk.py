@@ -12,6 +12,7 @@ from ..format.dtypes import NDArray, as_bytes
 from ..format.grid import Shape, whole_box
 from ..format.layout import CodecName
 from . import blosc, gzip, zstd
+from .planes import choose_zstd_coders
 
 
 class Codec(NamedTuple):
@@ -41,7 +42,7 @@ _UNCOMPRESSED = Codec(lambda data, itemsize, level: data, _filling(_unchanged))
 CODECS: dict[CodecName, Codec] = {
     "auto": Codec(blosc.encode_zstd, blosc.decode, range(1, 23), 1),
     "lz4": Codec(blosc.encode_lz4, blosc.decode, range(1, 10), 9),
-    "zstd": Codec(lambda data, _, level: zstd.compress(data, level), _filling(zstd.decompress), range(1, 23), 3),
+    "zstd": Codec(lambda data, _, level: zstd.compress(data, level), zstd.decompress_into, range(1, 23), 3),
     "gzip": Codec(lambda data, _, level: gzip.compress(data, level), _filling(gzip.decompress), range(10), 6),
     "bytes": _UNCOMPRESSED,
     "none": _UNCOMPRESSED,
@@ -55,6 +56,13 @@ def encode_chunk(codec: CodecName, level: int, values: NDArray, chunks: Shape) -
         padded[whole_box(values.shape)] = values
         values = padded
     return CODECS[codec].encode(as_bytes(values), values.itemsize, level)
+
+
+def least_bytes(codec: CodecName, level: int, values: NDArray, chunks: Shape) -> int:
+    """A size that `encode_chunk` cannot get below, found at a fraction of its cost."""
+    if codec == "auto" and values.shape == chunks:
+        return values.size * choose_zstd_coders(as_bytes(values), values.itemsize, level).count(None)
+    return values.nbytes if CODECS[codec] is _UNCOMPRESSED else 0
 
 
 def decode_chunk(codec: CodecName, stored: Bytes, out: NDArray, chunks: Shape) -> None:

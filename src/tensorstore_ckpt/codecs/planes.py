@@ -42,21 +42,22 @@ def split_planes(data: NDArray, itemsize: int) -> NDArray:
     return planes
 
 
-def sample_of(plane: NDArray) -> Bytes:
-    """Runs from all over a plane, long enough to show repeats."""
-    if len(plane) <= _SAMPLE_RUNS * _SAMPLE_RUN_LENGTH:
-        return plane
-    stride = len(plane) // _SAMPLE_RUNS
-    return plane[: stride * _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, stride)[:, :_SAMPLE_RUN_LENGTH].tobytes()
-
-
-def choose_zstd_coder(plane: NDArray, level: int) -> Coder:
+def choose_zstd_coders(data: NDArray, itemsize: int, level: int) -> list[Coder]:
+    """A coder for each plane of `data`."""
     if level > 1:  # The caller pays time for size, so do not trust a sample.
-        return lambda part: min(zstd.compress_huffman(part), zstd.compress(part, level), key=len)
-    sample = sample_of(plane)
+        return [lambda part: min(zstd.compress_huffman(part), zstd.compress(part, level), key=len)] * itemsize
+    run_bytes = _SAMPLE_RUN_LENGTH * itemsize
+    if len(data) > _SAMPLE_RUNS * run_bytes:  # Runs from all over the data, long enough to show repeats.
+        stride = len(data) // itemsize // _SAMPLE_RUNS * itemsize
+        data = data[: stride * _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, stride)[:, :run_bytes].ravel()
+    return [_choose_coder(sample, level) for sample in np.ascontiguousarray(data.reshape(-1, itemsize).T)]
+
+
+def _choose_coder(sample: NDArray, level: int) -> Coder:
     with_matches = len(zstd.compress(sample, level))
     if with_matches > (1 - _MIN_GAIN) * len(sample):
         return None
-    if with_matches < (1 - _MIN_MATCH_GAIN) * len(zstd.compress_huffman(sample)):
+    # A Huffman code spends a bit on each byte, even where a sample that is one long run hides that.
+    if with_matches < len(sample) / 8 or with_matches < (1 - _MIN_MATCH_GAIN) * len(zstd.compress_huffman(sample)):
         return partial(zstd.compress, level=level)
     return zstd.compress_huffman

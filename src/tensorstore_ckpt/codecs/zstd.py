@@ -6,6 +6,7 @@ import sys
 import threading
 
 from ..format.checksums import Bytes
+from ..format.dtypes import NDArray
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -48,13 +49,19 @@ def compress_huffman(data: Bytes) -> bytes:
     return _frame(data, None)
 
 
-def decompress(frame: Bytes, size: int) -> bytes:
-    """The content of one frame, which must be `size` bytes."""
-    decompressor = zstd.ZstdDecompressor()
+def decompress_into(frames: Bytes, out: NDArray) -> None:
+    """Fill `out` with the contents of one or more frames, which must state their sizes."""
+    from numcodecs.zstd import decompress  # Unlike the standard module it decodes in place, several times as fast.
+
+    rest, size = memoryview(frames), 0
     try:
-        data = decompressor.decompress(frame, max_length=size + 1)
-    except zstd.ZstdError as error:
-        raise ValueError(str(error)) from None
-    if len(data) != size or not decompressor.eof or decompressor.unused_data:
-        raise ValueError("the zstd frame has the wrong size")
-    return data
+        while rest:
+            stated = zstd.get_frame_info(rest).decompressed_size
+            if stated is None:
+                raise ValueError("a zstd frame does not state its size")
+            rest, size = rest[zstd.get_frame_size(rest) :], size + stated
+        if size != len(out):
+            raise ValueError("the zstd frames have the wrong size")
+        decompress(frames, out)
+    except (zstd.ZstdError, RuntimeError) as error:
+        raise ValueError(f"a zstd frame is cut or invalid: {error}") from None

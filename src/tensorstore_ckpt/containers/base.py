@@ -46,6 +46,8 @@ class ContainerReader(ABC):
 
     name: ClassVar[str]
     label: str
+    # None if it is not on a local disk.
+    path: str | None
 
     @abstractmethod
     def read_manifest(self) -> bytes: ...
@@ -75,6 +77,8 @@ class ContainerWriter(ABC):
     """Receives arrays one after another, and their chunks in order. Nothing is on the disk until `create`."""
 
     label: str
+    # The real path of what will be written, or None for a file object.
+    path: str | None
 
     @abstractmethod
     def create(self) -> None: ...
@@ -85,7 +89,7 @@ class ContainerWriter(ABC):
 
     @abstractmethod
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
-        """Returns the chunk's offset within its object. `data` is not used after the call."""
+        """Returns the chunk's offset within its object. `data` is not used after the call, and may be empty."""
 
     @abstractmethod
     def end_array(self) -> None: ...

@@ -46,7 +46,7 @@ class DirectoryReader(ContainerReader):
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self._path = os.path.realpath(label)
+        self.path = self._path = os.path.realpath(label)
         self._closed = False
         self._files: dict[str, LocalFile] = {}
         with storage_errors(f"read {label!r}"):
@@ -99,11 +99,12 @@ class DirectoryReader(ContainerReader):
             return sum(os.path.getsize(os.path.join(self._path, key)) for key in files_under(self._path))
 
     def flaws(self, manifest: Manifest, rows: Sequence[Row]) -> Iterator[str]:
-        expected = {f"{array.path}/{ZARR_JSON}": array_document(array.layout) for array in array_entries(manifest)}
+        arrays = [array for array in array_entries(manifest) if array.layout.placement != "blob"]
+        expected = {f"{array.path}/{ZARR_JSON}": array_document(array.layout) for array in arrays}
         for key in zarr_keys(manifest):
             if key.rpartition("/")[2] == ZARR_JSON and not self._document_has(key, expected):
                 yield f"the file {key!r} is missing or changed"
-        for array in array_entries(manifest):
+        for array in arrays:
             yield from self._framing_flaws(array, rows[array.first_row : array.first_row + array.layout.grid.count])
 
     def _document_has(self, key: str, arrays: dict[str, dict[str, object]]) -> bool:

@@ -12,12 +12,12 @@ from ..errors import CorruptError, UnsupportedError, UsageError
 from ..format.checksums import Bytes
 from ..format.layout import Layout
 from ..format.manifest import decode_manifest
-from ..format.paths import MANIFEST_KEY, OWN_FOLDER, TABLE_KEY, ZARR_JSON
+from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
 from ..parallel import Workers
 from ..storage import system
 from ..storage.commit import StagedDirectory
 from ..storage.outputs import FileOutput
-from .base import ContainerWriter
+from .base import ContainerWriter, array_entries
 from .directory_reader import DirectoryReader, files_under, is_ours
 from .zarr_metadata import TRAILER, ZarrHierarchy, parent_groups, shard_index, zarr_keys
 from .zip_records import MARKER_KEY, OFFSETS_KEY
@@ -38,6 +38,7 @@ def _check_replaceable(label: str, path: str) -> None:
                 f"Cannot replace {label!r}: its manifest is unreadable, so its files may not be ours. {remedy}"
             ) from error
         ours = {MANIFEST_KEY, TABLE_KEY, MARKER_KEY, OFFSETS_KEY, *zarr_keys(manifest)}
+        ours |= {layout.object_key(at, 0) for at, layout, _ in array_entries(manifest) if layout.placement == "blob"}
     for key in files_under(path):
         if key not in ours:
             raise UsageError(f"Cannot replace {label!r}: it holds {key!r}, which is no part of a checkpoint. {remedy}")
@@ -47,6 +48,7 @@ class DirectoryWriter(ContainerWriter):
     def __init__(self, label: str, write_id: str) -> None:
         self.label = label
         self._staged = StagedDirectory(label, write_id, partial(_check_replaceable, label))
+        self.path = self._staged.target
         self._hierarchy = ZarrHierarchy()
         self._folders = {""}
         self._sizes: dict[str, int] = {}
@@ -57,17 +59,18 @@ class DirectoryWriter(ContainerWriter):
 
     def create(self) -> None:
         self._staged.create()
-        self._make_folder(OWN_FOLDER)
 
     def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
         if layout.placement == "chunks" and layout.grid.count > 1:
             layout = layout.sharded()
-        self._make_folder(path)
-        self._write_file(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
+        if layout.placement != "blob":
+            self._write_file(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
         self._path, self._layout = path, layout
         return layout
 
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
+        if not len(data):
+            return 0
         key = self._layout.object_key(self._path, index)
         if self._output is None or key != self._key:
             self.end_array()
@@ -75,7 +78,7 @@ class DirectoryWriter(ContainerWriter):
         assert self._output is not None
         offset = self._output.position
         self._output.write(data)
-        if self._layout.placement != "flat":
+        if self._layout.placement in ("chunks", "shards"):
             self._output.write(TRAILER.pack(crc32c))
         self._ranges.append((offset, self._output.position - offset))
         return offset
@@ -105,13 +108,11 @@ class DirectoryWriter(ContainerWriter):
     def _staged_path(self, key: str) -> str:
         return os.path.join(self._staged.temporary, key)
 
-    def _make_folder(self, path: str) -> None:
-        for folder in reversed([path, *parent_groups(path)]):
+    def _begin_file(self, key: str) -> FileOutput:
+        for folder in reversed(list(parent_groups(key))):
             if folder not in self._folders:
                 os.mkdir(self._staged_path(folder))
                 self._folders.add(folder)
-
-    def _begin_file(self, key: str) -> FileOutput:
         self._key, self._ranges = key, []
         self._output = FileOutput(self._staged_path(key))
         return self._output

@@ -115,9 +115,10 @@ def _consolidated(nodes: dict[str, Any]) -> dict[str, Any]:
 
 
 def zarr_keys(manifest: Manifest) -> list[str]:
-    """The key of every document and chunk object that a checkpoint has."""
+    """The key of every document and object in a checkpoint's Zarr group."""
     keys = {ZARR_JSON: None}
     for path, layout, _ in array_entries(manifest):
-        keys |= dict.fromkeys(f"{node}/{ZARR_JSON}" for node in (*parent_groups(path), path))
-        keys |= dict.fromkeys(layout.object_keys(path))
+        if layout.placement != "blob":
+            keys |= dict.fromkeys(f"{node}/{ZARR_JSON}" for node in (*parent_groups(path), path))
+            keys |= dict.fromkeys(layout.object_keys(path))
     return list(keys)

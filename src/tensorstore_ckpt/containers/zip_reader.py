@@ -52,7 +52,7 @@ class _ZipReader(ContainerReader):
     name = "file"
 
     def __init__(self, file: File) -> None:
-        self.label = file.label
+        self.label, self.path = file.label, file.path
         self._file = file
 
     def stored_bytes(self) -> int:

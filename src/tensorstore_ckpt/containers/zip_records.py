@@ -92,9 +92,10 @@ class ZipStream:
         self._output.write(packed)
         self._record(name, 0, _DEFLATED, crc, len(packed), len(data), header_offset)
 
-    def begin(self, key: str, size: int, alignment: int) -> int:
-        """Start an entry whose checksum is known only at its end, and return the offset of its data."""
-        name, header_offset, zip64 = key.encode(), self._output.position, size >= ZIP64_SIZE
+    def begin(self, key: str, size: int | None, alignment: int = 1) -> int:
+        """Start an entry whose checksum, or size too, is known only at its end. Returns the offset of its data."""
+        name, header_offset, zip64 = key.encode(), self._output.position, size is None or size >= ZIP64_SIZE
+        size = size or 0
         # Most writers leave the sizes at zero here, but TensorStore and streaming readers need them.
         data_offset = self._write_header(name, _HAS_DESCRIPTOR, _STORED, 0, size, size, zip64, alignment)
         self._entry, self._crc = _OpenEntry(name, header_offset, data_offset, zip64), 0

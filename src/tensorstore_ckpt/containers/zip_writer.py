@@ -24,6 +24,7 @@ _LARGEST_PORTABLE_ENTRY = 2 << 30
 class ZipWriter(ContainerWriter):
     def __init__(self, label: str, target: StagedFile | IO[bytes]) -> None:
         self.label = label
+        self.path = target.target if isinstance(target, StagedFile) else None
         self._target = target
         self._hierarchy = ZarrHierarchy()
         # For each row of the chunk table, where its object starts.
@@ -37,8 +38,9 @@ class ZipWriter(ContainerWriter):
         self._zip.add(MARKER_KEY, b"tensorstore_ckpt\n")
 
     def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
-        self._path, self._layout = path, layout
-        self._zip.add(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
+        self._path, self._layout, self._object_start = path, layout, 0
+        if layout.placement != "blob":
+            self._zip.add(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
         if layout.placement == "flat" and layout.nbytes > _LARGEST_PORTABLE_ENTRY:
             warnings.warn(
                 f"{path!r} is uncompressed and above 2 GiB. TensorStore reads such a ZIP entry as zeros; "
@@ -49,19 +51,18 @@ class ZipWriter(ContainerWriter):
         return layout
 
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
-        layout = self._layout
+        layout, offset = self._layout, 0
         if layout.placement == "chunks":
-            self._offsets.append(self._zip.add(layout.object_key(self._path, index), data, TRAILER.pack(crc32c)))
-            return 0
-        if index > 0:
-            self._offsets.append(self._offsets[-1])
-            return self._zip.append(data)
-        key = layout.object_key(self._path, 0)
-        if layout.grid.count == 1:
-            self._offsets.append(self._zip.add(key, data, alignment=alignment(layout)))
-            return 0
-        self._offsets.append(self._zip.begin(key, layout.nbytes, alignment(layout)))
-        return self._zip.append(data)
+            self._object_start = self._zip.add(layout.object_key(self._path, index), data, TRAILER.pack(crc32c))
+        elif layout.placement == "flat" and layout.grid.count == 1:
+            self._object_start = self._zip.add(layout.object_key(self._path, 0), data, alignment=alignment(layout))
+        elif len(data):
+            if not self._object_start:
+                size, multiple = (layout.nbytes, alignment(layout)) if layout.placement == "flat" else (None, 1)
+                self._object_start = self._zip.begin(layout.object_key(self._path, 0), size, multiple)
+            offset = self._zip.append(data)
+        self._offsets.append(self._object_start)
+        return offset
 
     def end_array(self) -> None:
         self._zip.end()

@@ -7,11 +7,11 @@ change a bit pattern, and types that NumPy lacks need no special case.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from ..caching import cached_property
 from ..errors import UnsupportedError, UsageError
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import msgspec
 
+from ..caching import cached_property
 from .dtypes import DTYPES
 from .encodings import Dimensions
 from .grid import Grid, row_grid
 from .limits import MAX_CHUNK_BYTES, within_limits
-from .paths import chunk_key
+from .paths import BLOB_FOLDER, chunk_key
 
 # "none" is the array's own bytes. "bytes" is uncompressed too, but in padded chunks, for a grid that cuts across rows.
 CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "bytes", "none"]
-Placement: TypeAlias = Literal["chunks", "shards", "flat"]
+Placement: TypeAlias = Literal["chunks", "shards", "flat", "blob"]
 
 _SHARD_BYTES = 1 << 30
 # Stock readers fetch a shard's whole index for each read.
@@ -31,6 +31,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
     placement: Placement
     # Chunks per shard along each axis.
     shard: Dimensions | None = None
+    # The codec of a blob's residual chunks.
+    residual: Literal["grouped"] | None = None
 
     @cached_property
     def grid(self) -> Grid:
@@ -53,10 +55,13 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
         return math.prod(self.chunks) * DTYPES[self.dtype].itemsize
 
     def object_key(self, path: str, chunk: int) -> str:
+        if self.placement == "blob":
+            return f"{BLOB_FOLDER}/{path}"
         coords = zip(self.grid.coords(chunk), self.object_grid.chunks, strict=True)
         return chunk_key(path, tuple([coord // step for coord, step in coords]))
 
     def object_keys(self, path: str) -> list[str]:
+        """The keys of a Zarr array's objects."""
         return [chunk_key(path, self.object_grid.coords(index)) for index in range(self.object_grid.count)]
 
     def sharded(self) -> Layout:
@@ -64,6 +69,10 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
         per_shard = min(_SHARD_CHUNKS, _SHARD_BYTES // self.chunk_bytes)
         shard = row_grid(self.grid.counts, 1, per_shard).chunks
         return msgspec.structs.replace(self, placement="shards", shard=shard)
+
+    def as_blob(self) -> Layout:
+        """This layout for an array that needs a base, and so must not be a Zarr array."""
+        return msgspec.structs.replace(self, placement="blob", residual="grouped")
 
     def flaw(self) -> str | None:
         """Why no valid checkpoint has this layout."""
@@ -79,6 +88,9 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
             self.shard is not None and (len(self.shard) != len(self.shape) or 0 in self.shard)
         ):
             return f"shards of {self.shard} in a shape of {self.shape}"
-        if (self.placement == "flat") != (self.codec == "none") or (self.codec == "none" and not self.grid.contiguous):
+        if (self.placement == "blob") != (self.residual is not None):
+            return f"the residual codec {self.residual!r} with the placement {self.placement!r}"
+        unpadded = self.placement in ("flat", "blob") and self.grid.contiguous
+        if not unpadded if self.codec == "none" else self.placement == "flat":
             return f"the codec {self.codec!r} with the placement {self.placement!r} and chunks of {self.chunks}"
         return None

@@ -17,7 +17,8 @@ from .paths import name_bytes
 from .table import PAGE_ROWS
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
+DELTA_FEATURE = "delta"
+KNOWN_FEATURES = frozenset({DELTA_FEATURE})
 
 # The checksum comes first and covers all that follows it.
 MANIFEST_START = b'{"crc32c":"'
@@ -46,17 +47,26 @@ def unescape_text(encoded: str) -> str:
 
 
 class TensorColumns(msgspec.Struct):
-    name: list[str | EscapedText] = []
-    kind: list[Count] = []
+    name: list[str | EscapedText]
+    kind: list[Count]
     # The first of the tensor's consecutive stored arrays. Tied tensors have the same one.
-    array: list[Count] = []
+    array: list[Count]
 
 
-class ArrayColumns(msgspec.Struct):
-    path: list[str] = []
-    layout: list[Count] = []
+class ArrayColumns(msgspec.Struct, omit_defaults=True):
+    path: list[str]
+    layout: list[Count]
     # The first of the array's consecutive rows in the chunk table.
-    row: list[Count] = []
+    row: list[Count]
+    # In a delta, the name of each blob's counterpart.
+    base: list[str | EscapedText | None] | None = None
+
+
+class BaseReference(msgspec.Struct):
+    # None for a base that is no checkpoint of ours.
+    id: Identifier | None = None
+    # A path relative to the delta's folder, or a Hub address.
+    hint: str | None = None
 
 
 class TableSummary(msgspec.Struct):
@@ -84,9 +94,14 @@ class Manifest(_Preamble, omit_defaults=True):
     tensors: TensorColumns
     arrays: ArrayColumns
     table: TableSummary
+    base: BaseReference | None = None
 
-    def names(self) -> list[str]:
-        return [name if isinstance(name, str) else unescape_text(name.base64) for name in self.tensors.name]
+
+def plain_text(text: str | EscapedText, label: str) -> str:
+    try:
+        return text if isinstance(text, str) else unescape_text(text.base64)
+    except ValueError:
+        raise damaged(label, "its manifest has an invalid name") from None
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -136,6 +151,9 @@ def _flaw(manifest: Manifest) -> str | None:
     ):
         if max(column, default=-1) >= len(target):
             return "an index past the end of a list"
+    is_delta = DELTA_FEATURE in manifest.features
+    if is_delta != (manifest.base is not None) or is_delta != (len(arrays.base or ()) == len(arrays.path) > 0):
+        return "only a part of what a delta needs"
     if len(manifest.table.pages) != ceil_div(manifest.table.rows, PAGE_ROWS):
         return "a wrong number of page checksums"
     return next(filter(None, map(Layout.flaw, manifest.layouts)), None)

@@ -12,6 +12,7 @@ from .limits import MAX_PATH_LENGTH
 OWN_FOLDER = "__tsckpt__"
 MANIFEST_KEY = f"{OWN_FOLDER}/manifest.json"
 TABLE_KEY = f"{OWN_FOLDER}/chunks.bin"
+BLOB_FOLDER = f"{OWN_FOLDER}/blobs"
 ZARR_JSON = "zarr.json"
 
 _SEGMENT = re.compile(r"(?!__|\.|(?i:zarr\.json)$)[A-Za-z0-9_.-]{1,255}(?<!\.__lock)")

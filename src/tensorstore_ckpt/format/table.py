@@ -11,7 +11,7 @@ ROW = struct.Struct("<QQII16s")
 PAGE_ROWS = 256
 PAGE_BYTES = PAGE_ROWS * ROW.size
 
-WHOLE = 0
+WHOLE, SAME, RESIDUAL = range(3)
 
 
 class Row(NamedTuple):

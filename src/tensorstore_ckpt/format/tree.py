@@ -6,6 +6,8 @@ import collections
 import copy
 import dataclasses
 import functools
+import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -45,6 +47,11 @@ def is_dataclass_instance(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def is_namespace(value: object) -> bool:
+    argparse = sys.modules.get("argparse")
+    return isinstance(value, types.SimpleNamespace) or (argparse is not None and isinstance(value, argparse.Namespace))
+
+
 def children(value: Any) -> Children | None:
     """The keys and values of a branch, or None for a leaf."""
     if isinstance(value, TensorRef):
@@ -55,6 +62,8 @@ def children(value: Any) -> Children | None:
         return list(zip(value._fields, value, strict=True))
     if isinstance(value, list | tuple):
         return list(enumerate(value))
+    if is_namespace(value):
+        return list(vars(value).items())
     if is_dataclass_instance(value):
         # Flax marks the fields that hold code rather than state.
         fields = [field for field in dataclasses.fields(value) if field.metadata.get("pytree_node", True)]

@@ -18,7 +18,7 @@ from ..errors import UnsupportedError, damaged
 from .dtypes import DTYPES, from_numpy
 from .limits import MAX_NESTING
 from .manifest import escape_text, unescape_text
-from .tree import Children, Keys, TensorRef, children, is_named_tuple, location, named_tuple
+from .tree import Children, Keys, TensorRef, children, is_named_tuple, is_namespace, location, named_tuple
 
 # Given a value that is not plain, returns its index as a tensor, or None if it is no tensor.
 FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
@@ -84,6 +84,8 @@ class TreeEncoder:
         if isinstance(value, list | tuple):
             nodes = [node for _, node in items]
             return nodes if isinstance(value, list) else {"$tuple": nodes}
+        if is_namespace(value):
+            return {"$namespace": self._pairs(items, keys)}
         if isinstance(value, Counter):
             return {"$counter": self._pairs(items, keys)}
         if isinstance(value, OrderedDict):
@@ -101,7 +103,7 @@ class TreeEncoder:
         else:
             remedy = "Convert it to tensors, numbers, strings, bytes, lists or dicts; nothing is ever pickled."
         kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-        return UnsupportedError(f"Cannot save {location(self._root, keys)}, of type {kind}. {remedy}")
+        return UnsupportedError(f"Cannot store {location(self._root, keys)}, of type {kind}. {remedy}")
 
 
 def _is_simple_key(key: object) -> bool:
@@ -165,6 +167,12 @@ class _TreeDecoder:
                 return TensorRef(body)
             case "$dict", list():
                 return dict(self._pairs(body, depth))
+            case "$namespace", list():
+                import argparse
+
+                namespace = argparse.Namespace()
+                vars(namespace).update(self._pairs(body, depth))
+                return namespace
             case "$counter", list():
                 return Counter(dict(self._pairs(body, depth)))
             case "$ordered", {"items": items}:

@@ -23,7 +23,8 @@ def convert(
     """Copy a checkpoint or a safetensors model, with the options of `save`. `target` may be `source` itself.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
-    rule sets them. `prefix` and `select` pick a part, as in `load`.
+    rule sets them. `prefix` and `select` pick a part, as in `load`. A delta becomes a full checkpoint, or with `base`
+    a delta against that; if its own base must be given, pass it opened as `source`.
     """
     with open(source) as whole:
         return save(picked(whole, prefix, select), target, whole.metadata if metadata is None else metadata, **options)

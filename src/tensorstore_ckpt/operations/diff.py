@@ -19,7 +19,7 @@ from ..format.tree import Keys, TensorRef, children, tensor_name
 from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.live import open_any
+from ..reading.checkpoint import open_any
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class DiffReport:
 
 def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgument = None) -> DiffReport:
     """Compare two checkpoints, or states in memory, by name. Chunks whose digests agree are not read."""
-    with open_any(a) as before, open_any(b) as after:
+    with open_any(a, "a") as before, open_any(b, "b") as after:
         pairs = {name: (before[name]._data, after[name]._data) for name in before if name in after}
         total = sum(old.dense().nbytes for old, new in pairs.values() if _comparable(old, new))
         with Workers(threads) as workers, Progress(progress, "Comparing", total) as counter:

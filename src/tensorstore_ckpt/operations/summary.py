@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import CheckpointError
+from ..format.grid import box_shape
+from ..format.table import RESIDUAL, SAME, WHOLE
 from ..reading.checkpoint import Checkpoint
 from ..reading.native import NativeSource
 from ..reading.stored_array import StoredArray
+from ..sources.base import Source
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(source, NativeSource):
         manifest = source.manifest
         summary |= {"version": manifest.version, "created": manifest.created, "writer": manifest.writer}
+        if source.link is not None:
+            summary |= {"chain": _chain(source), "delta": _delta_bytes(source)}
     return summary | {
         "tensors": len(checkpoint),
         "tied": len(checkpoint) - len(distinct),
@@ -73,3 +80,27 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "stored_bytes": source.stored_bytes(),
         "metadata": checkpoint.metadata,
     }
+
+
+def _chain(source: Source) -> list[dict[str, Any]]:
+    """The bases of a delta, nearest first."""
+    if not isinstance(source, NativeSource) or source.link is None:
+        return []
+    base, reference = source.link.base, source.link.reference
+    entry = {"id": reference.id, "hint": reference.hint}
+    if isinstance(base, CheckpointError):
+        return [entry | {"path": None, "error": str(base)}]
+    return [entry | {"path": base.label, "error": None}, *_chain(base)]
+
+
+def _delta_bytes(source: NativeSource) -> dict[str, dict[str, int]]:
+    totals = {kind: {"raw_bytes": 0, "stored_bytes": 0} for kind in (SAME, RESIDUAL, WHOLE)}
+    for data in {data.identity: data for data in map(source.tensor, range(len(source.names)))}.values():
+        for array in data.arrays:
+            assert isinstance(array, StoredArray)
+            for index in range(array.grid.count):
+                row = array.row(index)
+                total = totals.get(row.kind, totals[WHOLE])
+                total["raw_bytes"] += math.prod(box_shape(array.grid.box(index))) * array.dtype.itemsize
+                total["stored_bytes"] += row.length
+    return dict(zip(("same", "residual", "whole"), totals.values(), strict=True))

@@ -6,18 +6,19 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ..arrays.array import Array
 from ..arrays.sparse import check_indices
 from ..arrays.tensor_data import TensorData
-from ..errors import CheckpointError, CorruptError, damaged
+from ..errors import BaseMismatchError, CheckpointError, CorruptError, NotFoundError, UnsupportedError, damaged
 from ..format.encodings import SparseCoo
 from ..format.grid import box_shape
 from ..format.identity import array_hash, checkpoint_id
 from ..format.tree import tensor_refs
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import AnySource, open
+from ..reading.checkpoint import AnySource, open_whole
 from ..reading.native import NativeSource
 from ..reading.stored_array import StoredArray
 from ..sources.base import Source
@@ -47,17 +48,24 @@ class VerifyReport:
         return self.ok
 
 
-def verify(path: AnySource, *, threads: int | None = None, progress: ProgressArgument = None) -> VerifyReport:
+def verify(
+    path: AnySource, *, base: Any = None, threads: int | None = None, progress: ProgressArgument = None
+) -> VerifyReport:
     """Check every chunk against its checksum and digest, the `id`, and what stock Zarr readers rely on.
 
-    Damage is reported. A file that is missing, foreign or unreadable raises.
+    For a delta, all that it takes from its chain of bases is read and checked too. Damage is reported, and so is a base
+    that is missing or wrong. A file that is itself missing, foreign or unreadable raises.
     """
     try:
-        checkpoint = open(path)
+        checkpoint = open_whole(path, "numpy", base, require_base=False)
     except CorruptError as error:
         return VerifyReport((Problem(None, str(error)),))
     with checkpoint:
         source = checkpoint._source
+        try:
+            source.depth()
+        except (CorruptError, NotFoundError, BaseMismatchError, UnsupportedError) as error:
+            return VerifyReport((Problem(None, str(error)),), len(source.names))
         problems: list[Problem] = []
         # The names of each distinct tensor.
         distinct: dict[Hashable, tuple[TensorData, list[str]]] = {}
@@ -89,7 +97,7 @@ def _check_chunk(owner: int, data: TensorData, array: Array, index: int) -> tupl
             array.values(box)
         if index == 0 and array is data.arrays[0] and isinstance(data.kind.encoding, SparseCoo):
             check_indices(array.values(), data.shape)
-    except CorruptError as error:
+    except (CorruptError, BaseMismatchError) as error:
         return owner, nbytes, error
     return owner, nbytes, None
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, TypeAlias
 
+from ..caching import cached_property
 from ..errors import MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
 from ..format.tree import TensorRef, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
-from ..progress import Progress, ProgressArgument
+from ..progress import ProgressArgument
 from ..sources.base import Source
 from .engine import Request, read_tensors
+from .live import LiveSource
+from .locations import Location, is_location
 from .narrowing import narrow
-from .opener import Location, open_source
+from .opener import open_source
 from .tensor import Tensor, recipe_for
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
@@ -89,13 +91,9 @@ class Checkpoint(Mapping[str, Tensor]):
         """Each name with its values, in the order of the file. It holds 64 MiB of read-ahead, or one larger tensor."""
         names = narrow({name: TensorRef(0) for name in self}, self._source.label, None, select)
         target = cast_target(dtype)
-        tensors = [self[name] for name in names]
+        tensors = (self[name] for name in names)
         requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]
-        total = sum(request.nbytes for request in requests)
-        # Letting go of each request frees what its arrays have cached.
-        requests.reverse()
-        pending = (requests.pop() for _ in range(len(requests)))
-        return read_tensors(pending, threads, Progress(progress, "Reading", total))
+        return read_tensors(requests, threads, progress, "Reading")
 
     def close(self) -> None:
         """Release the files. Arrays that were read or mapped stay valid."""
@@ -122,19 +120,22 @@ AnySource: TypeAlias = Location | Checkpoint
 
 
 def open(
-    path: AnySource, framework: str | None = "numpy", *, prefix: str | None = None, rename: Rename | None = None
+    path: AnySource,
+    framework: str | None = "numpy",
+    *,
+    prefix: str | None = None,
+    rename: Rename | None = None,
+    base: Any = None,
 ) -> Checkpoint:
     """Open a checkpoint, with no read of tensor data.
 
     `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
     `rename`, a function or a mapping of old names to new ones, is applied after it and makes the tree flat.
+    `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
     """
     if framework is not None:
         framework_named(framework)
-    if isinstance(path, Checkpoint):
-        checkpoint = Checkpoint(path._source, framework, path._view, owner=False)
-    else:
-        checkpoint = Checkpoint(open_source(path), framework)
+    checkpoint = open_whole(path, framework, base)
     if prefix is None and rename is None:
         return checkpoint
     try:
@@ -145,6 +146,25 @@ def open(
         checkpoint.close()
         raise
     return checkpoint
+
+
+def open_whole(path: AnySource, framework: str | None, base: Any, require_base: bool = True) -> Checkpoint:
+    if isinstance(path, Checkpoint):
+        if base is not None:
+            raise UsageError("An open checkpoint has its base already. Pass base= where you open it.")
+        return Checkpoint(path._source, framework, path._view, owner=False)
+    if isinstance(base, Checkpoint):
+        base = base._source
+    elif base is not None and not is_location(base):
+        base = LiveSource(base, root="base")
+    return Checkpoint(open_source(path, base, require_base), framework)
+
+
+def open_any(source: Any, argument: str) -> Checkpoint:
+    """Open a checkpoint, or present a state in memory as one."""
+    if isinstance(source, Checkpoint) or is_location(source):
+        return open(source)
+    return Checkpoint(LiveSource(source, root=argument), "numpy")
 
 
 def _renamed(tree: Any, rename: Rename, label: str) -> dict[str, TensorRef]:
@@ -170,3 +190,8 @@ def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[st
     """A view of a part of an open checkpoint."""
     tree = narrow(checkpoint._refs(), checkpoint._source.label, prefix, select)
     return Checkpoint(checkpoint._source, checkpoint._framework, [tree], owner=False)
+
+
+def as_tree(state: Any) -> Any:
+    """An open checkpoint stands for the state that it holds."""
+    return state.tree if isinstance(state, Checkpoint) else state

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..errors import UnsupportedError, naming_tensor
 from ..format.dtypes import NDArray
 from ..frameworks.base import Recipe
 from ..parallel import Task, Workers
-from ..progress import Progress
+from ..progress import Progress, ProgressArgument
 
 _AHEAD_BYTES = 64 << 20
 _AHEAD_TENSORS = 1024
@@ -68,18 +68,19 @@ def _finish(started: _Started, workers: Workers, progress: Progress) -> tuple[st
 
 
 def read_tensors(
-    requests: Iterable[Request], threads: int | None, progress: Progress
-) -> Generator[tuple[str, Any], None, None]:
-    """Holds at most `_AHEAD_BYTES` or one tensor, and nothing that it has yielded."""
+    requests: list[Request], threads: int | None, progress: ProgressArgument, verb: str
+) -> Iterator[tuple[str, Any]]:
+    """Holds at most `_AHEAD_BYTES` or one tensor. It empties `requests`, to free what their arrays cache."""
     running: deque[_Started] = deque()
     running_bytes = 0
     slabs = Slabs()
-    with Workers(threads) as workers, progress:
-        for request in requests:
-            running_bytes += request.nbytes
+    requests.reverse()
+    with Workers(threads) as workers, Progress(progress, verb, sum([r.nbytes for r in requests])) as counter:
+        while requests:
+            running_bytes += requests[-1].nbytes
             while running and (running_bytes > _AHEAD_BYTES or len(running) >= _AHEAD_TENSORS):
                 running_bytes -= running[0].request.nbytes
-                yield _finish(running.popleft(), workers, progress)
-            running.append(_start(request, slabs, workers, progress))
+                yield _finish(running.popleft(), workers, counter)
+            running.append(_start(requests.pop(), slabs, workers, counter))
         while running:
-            yield _finish(running.popleft(), workers, progress)
+            yield _finish(running.popleft(), workers, counter)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import msgspec
@@ -14,7 +13,6 @@ from ..format.tree import Keys, location, tensor_name
 from ..format.tree_json import TreeEncoder, decode_tree
 from ..frameworks.registry import framework_of
 from ..sources.base import Source
-from .checkpoint import Checkpoint, open
 from .tensor import Tensor
 
 
@@ -24,17 +22,16 @@ class LiveSource(Source):
     format = "memory"
     label = "<memory>"
 
-    def __init__(self, state: Any, keys: Keys = (), first_index: int = 0) -> None:
+    def __init__(self, state: Any, keys: Keys = (), first_index: int = 0, root: str = "state") -> None:
         """A `Writer` gives the `keys` at which `state` lies in its tree, and the count of tensors before it."""
         self.names = []
         self.keys: dict[str, Keys] = {}
         self._first_index = first_index
+        self._root = root
         self._tensors: list[TensorData] = []
         # Identities hold addresses, which mean something only while their owners live.
-        self._owners: list[object] = []
-        self.node = TreeEncoder("state", self._find_tensor).encode(
-            state.tree if isinstance(state, Checkpoint) else state, keys
-        )
+        self.owners: list[Any] = []
+        self.node = TreeEncoder(root, self._find_tensor).encode(state, keys)
 
     def _find_tensor(self, keys: Keys, value: Any) -> int | None:
         if framework := framework_of(value):
@@ -43,7 +40,7 @@ class LiveSource(Source):
                 if not within_limits(data.shape):
                     raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
             except UnsupportedError as error:
-                raise UnsupportedError(f"Cannot save {location('state', keys)}: {error}") from None
+                raise UnsupportedError(f"Cannot store {location(self._root, keys)}: {error}") from None
         elif isinstance(value, Tensor):
             data = value._data
         else:
@@ -54,7 +51,7 @@ class LiveSource(Source):
         self.keys[name] = keys
         self.names.append(name)
         self._tensors.append(data)
-        self._owners.append(value)
+        self.owners.append(value)
         return self._first_index + len(self.names) - 1
 
     def tensor(self, index: int) -> TensorData:
@@ -66,6 +63,15 @@ class LiveSource(Source):
     def stored_bytes(self) -> int:
         return sum(data.nbytes for data in self._tensors)
 
+    def paths(self) -> set[str]:
+        return {path for source in self._lazy_sources() for path in source.paths()}
+
+    def depth(self) -> int:
+        return max((source.depth() for source in self._lazy_sources()), default=0)
+
+    def _lazy_sources(self) -> set[Source]:
+        return {owner._source for owner in self.owners if isinstance(owner, Tensor)}
+
     def close(self) -> None:
         pass
 
@@ -73,10 +79,3 @@ class LiveSource(Source):
 def name_clash(name: str, first: Keys, second: Keys) -> UsageError:
     places = f"{location('state', first)} and {location('state', second)}"
     return UsageError(f"{places} would both be named {name!r}. Rename one of them.")
-
-
-def open_any(source: Any) -> Checkpoint:
-    """Open a checkpoint, or present a state in memory as one."""
-    if isinstance(source, Checkpoint | str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read"):
-        return open(source)
-    return Checkpoint(LiveSource(source), "numpy")

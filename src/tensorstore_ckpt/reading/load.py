@@ -11,7 +11,7 @@ from ..format.dtypes import cast_target
 from ..format.encodings import Packed, RandomKey
 from ..format.tree import Keys, TensorRef, tensor_name
 from ..frameworks.registry import framework_named, framework_of
-from ..progress import Progress, ProgressArgument
+from ..progress import ProgressArgument
 from .checkpoint import AnySource, open
 from .engine import Request, read_tensors
 from .narrowing import narrow
@@ -33,6 +33,7 @@ def load(
     select: str | Iterable[str] | None = None,
     like: Any = None,
     mmap: bool = False,
+    base: Any = None,
     threads: int | None = None,
     progress: ProgressArgument = None,
 ) -> Any:
@@ -42,9 +43,10 @@ def load(
     `dtype` casts floating tensors with at least one axis. `prefix` picks a subtree, and `select` then keeps the tensors
     that match any of its patterns. `like` is a template whose NamedTuples, dataclasses and devices the result takes.
     With `mmap`, uncompressed tensors are copy-on-write views of the file and skip the checksums.
+    `base` is as in `open`.
     """
     target = cast_target(dtype)
-    with open(path, framework) as checkpoint:
+    with open(path, framework, base=base) as checkpoint:
         source = checkpoint._source
         tree = narrow(checkpoint._refs(), source.label, prefix, select)
         requests: list[Request] = []
@@ -74,8 +76,7 @@ def load(
         restore(like, tree, plan)
         if list(devices) == ["numpy"]:
             framework_named("numpy").device(device)
-        total = sum([request.nbytes for request in requests])
-        values = [value for _, value in read_tensors(requests, threads, Progress(progress, "Loading", total))]
+        values = [value for _, value in read_tensors(requests, threads, progress, "Loading")]
     in_turn = iter(places)
     return restore(like, tree, lambda keys, ref, template: values[next(in_turn)])
 

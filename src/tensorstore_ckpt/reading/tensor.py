@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,14 @@ from ..arrays.array import Array, part
 from ..arrays.cast import cast
 from ..arrays.indexing import Selection
 from ..arrays.tensor_data import TensorData
+from ..caching import cached_property
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import DType, NDArray, cast_target
 from ..frameworks.base import Framework, Recipe
 from ..frameworks.registry import framework_named, framework_of
 from ..parallel import Workers
-from ..progress import Progress
 from ..sources.base import Source
+from .delta_array import DeltaArray
 from .engine import Request, read_tensors
 from .stored_array import StoredArray
 
@@ -89,7 +89,7 @@ class Tensor:
             return self._read_into(index, out, target)
         if index is Ellipsis:
             request = Request(self.name, recipe_for(self.name, self._data, self._framework, target))
-            ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), Progress(None, "Reading"))
+            ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), None, "Reading")
             return value
         array = cast(self._data.dense(), target)
         selection = Selection(index, array.shape)
@@ -133,6 +133,8 @@ class Tensor:
         array = self._data.dense()
         if array is not self._data.arrays[0]:
             return "it is sparse or packed, so its bytes are not its elements. Read it with [...]."
+        if isinstance(array, DeltaArray):
+            return "it differs from its base, or the base is not mappable. Use `convert` with codec='none' and no base."
         if not array.grid.contiguous:
             return "its chunks cut across rows. Save it with codec='none' and a chunk_size, which gives chunks of rows."
         cause = "it is compressed" if isinstance(array, StoredArray) else "it is not aligned in its file"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from ..arrays.tensor_data import TensorData
+from ..caching import cached_property
 from ..errors import UnsupportedError, damaged
 from ..format.tree import TensorRef
 
@@ -20,6 +20,8 @@ class Source(ABC):
     id: str | None = None
     # Changes when the source is written again.
     version: object = None
+    # Where a delta can find it again: an absolute path, or a Hub address at a fixed commit.
+    address: str | None = None
     # A function and its arguments that open this version again in another process.
     reopen: tuple[Callable[..., Source], tuple[Any, ...]] | None = None
 
@@ -39,6 +41,14 @@ class Source(ABC):
 
     def metadata(self) -> dict[Any, Any]:
         return {}
+
+    def paths(self) -> set[str]:
+        """The local files and directories that the values come from, through any chain of bases."""
+        return set()
+
+    def depth(self) -> int:
+        """How many deltas lie between the values and a full checkpoint."""
+        return 0
 
     @cached_property
     def indexes(self) -> dict[str, int]:

@@ -127,6 +127,9 @@ class SafetensorsSource(Source):
     def metadata(self) -> dict[Any, Any]:
         return dict(self._metadata)
 
+    def paths(self) -> set[str]:
+        return {file.path for file in self._files if file.path}
+
     def stored_bytes(self) -> int:
         return sum(file.size for file in self._files)
 

@@ -28,6 +28,7 @@ def cut_short(label: str, detail: str) -> CorruptError:
 class File(ABC):
     label: str
     size: int
+    path: str | None = None
     # Differs between two files that have had the same path.
     version: object = None
 
@@ -83,6 +84,7 @@ class Descriptor:
 class LocalFile(File):
     def __init__(self, path: str, label: str | None = None, dir_fd: int | None = None) -> None:
         self.label = label or path
+        self.path = os.path.abspath(path) if dir_fd is None else None
         try:
             descriptor = Descriptor(os.open(path, os.O_RDONLY | system.O_BINARY | system.O_NONBLOCK, dir_fd=dir_fd))
             status = os.fstat(descriptor.fd)

@@ -10,7 +10,17 @@ import msgspec
 from ..format.encodings import Kind
 from ..format.identity import array_hash, checkpoint_id
 from ..format.layout import Layout
-from ..format.manifest import FORMAT_VERSION, ArrayColumns, Manifest, TableSummary, TensorColumns, escape_text
+from ..format.manifest import (
+    DELTA_FEATURE,
+    FORMAT_VERSION,
+    ArrayColumns,
+    BaseReference,
+    EscapedText,
+    Manifest,
+    TableSummary,
+    TensorColumns,
+    escape_text,
+)
 from ..format.paths import PathAllocator
 from ..format.table import ROW, Row, page_checksums
 from ..version import __version__
@@ -20,7 +30,8 @@ class Catalog:
     def __init__(self) -> None:
         self.table = bytearray()
         self._tensors: dict[str, tuple[Kind, int]] = {}
-        self._arrays = ArrayColumns()
+        self._arrays = ArrayColumns([], [], [])
+        self._counterparts: list[str | EscapedText | None] = []
         self._layouts: dict[Layout, int] = {}
         self._hashes: list[bytes] = []
         self._paths = PathAllocator()
@@ -35,14 +46,18 @@ class Catalog:
     def add_tie(self, name: str, original: str) -> None:
         self._tensors[name] = self._tensors[original]
 
-    def add_array(self, layout: Layout, rows: list[Row]) -> None:
+    def add_array(self, layout: Layout, rows: list[Row], counterpart: str | None) -> None:
+        needs_base = counterpart is not None and layout.placement == "blob"
+        self._counterparts.append(escape_text(counterpart or "") if needs_base else None)
         self._arrays.layout.append(self._layouts.setdefault(layout, len(self._layouts)))
         self._arrays.row.append(len(self.table) // ROW.size)
         self._hashes.append(array_hash(layout, [row.digest for row in rows]))
         for row in rows:
             self.table += ROW.pack(*row)
 
-    def manifest(self, write_id: str, tree: Any, metadata: msgspec.Raw) -> Manifest:
+    def manifest(self, write_id: str, tree: Any, metadata: msgspec.Raw, base: BaseReference | None) -> Manifest:
+        is_delta = any(name is not None for name in self._counterparts)
+        self._arrays.base = self._counterparts if is_delta else None
         kinds: dict[Kind, int] = {}
         tensors = TensorColumns(
             name=list(map(escape_text, self._tensors)),
@@ -52,7 +67,7 @@ class Catalog:
         return Manifest(
             format="tensorstore_ckpt",
             version=FORMAT_VERSION,
-            features=[],
+            features=[DELTA_FEATURE] if is_delta else [],
             id=checkpoint_id(
                 (name, kind.encoding, self._hashes[first : first + len(kind.suffixes)])
                 for name, (kind, first) in self._tensors.items()
@@ -67,4 +82,5 @@ class Catalog:
             tensors=tensors,
             arrays=self._arrays,
             table=TableSummary(len(self.table) // ROW.size, page_checksums(self.table)),
+            base=base if is_delta else None,
         )

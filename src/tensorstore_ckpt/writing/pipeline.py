@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from functools import partial
 from typing import NamedTuple
 
-from ..arrays.array import MemoryArray
 from ..containers.base import ContainerWriter
 from ..errors import CheckpointError, naming_tensor, storage_error
-from ..format.table import Row
+from ..format.table import WHOLE, Row
 from ..parallel import Task, Workers
 from ..progress import Progress
 from .catalog import Catalog
-from .encoder import ArrayPlan, EncodedChunk, encode
+from .encoder import ArrayEncoder, ArrayPlan, EncodedChunk
 
 # Raw bytes and chunks in flight for each thread: enough to ride out a slow write.
 _WINDOW_BYTES = 4 << 20
@@ -21,7 +21,7 @@ _WINDOW_CHUNKS = 64
 
 
 class _InFlight(NamedTuple):
-    plan: ArrayPlan
+    encoder: ArrayEncoder
     path: str
     number: int
     # None for an empty array, which has no chunk.
@@ -37,26 +37,24 @@ class Pipeline:
         self._in_flight: deque[_InFlight] = deque()
         self._in_flight_bytes = 0
         self._rows: list[Row] = []
+        # The raw bytes written so far, by the kind of their chunks.
+        self.raw_bytes: Counter[int] = Counter()
 
     def add(self, plan: ArrayPlan, path: str, copy: bool = False) -> None:
         """Chunks of the array may still be in flight on return. With `copy`, they no longer need its memory."""
         layout, threads = plan.choice.layout, self._workers.threads
+        encoder, chunk_bytes = ArrayEncoder(plan, copy), layout.chunk_bytes
         if not layout.grid.count:
-            self._in_flight.append(_InFlight(plan, path, 0, None))
-            return
-        array = plan.array.prepared(layout.grid)
-        if copy:
-            array = MemoryArray(array.values().copy(), array.dtype)
-        chunk_bytes = layout.chunk_bytes
+            self._in_flight.append(_InFlight(encoder, path, 0, None))
         for index in range(layout.grid.count):
             while len(self._in_flight) > _WINDOW_CHUNKS * threads or (
                 self._in_flight_bytes > _WINDOW_BYTES * threads and len(self._in_flight) > threads
             ):
                 self._write_next()
-            task = self._workers.submit(partial(encode, array, plan.choice, index), chunk_bytes)
-            self._in_flight.append(_InFlight(plan, path, index, task))
+            task = self._workers.submit(partial(encoder.encode, index), chunk_bytes)
+            self._in_flight.append(_InFlight(encoder, path, index, task))
             self._in_flight_bytes += chunk_bytes
-        if array is not plan.array and array.nbytes > _WINDOW_BYTES * threads:
+        if encoder.holds_copies and layout.nbytes > _WINDOW_BYTES * threads:
             self.drain()  # Frees this copy before the next one is made.
 
     def drain(self) -> None:
@@ -64,22 +62,42 @@ class Pipeline:
             self._write_next()
 
     def _write_next(self) -> None:
-        plan, path, index, task = self._in_flight.popleft()
-        container = self._container
+        encoder, path, index, task = self._in_flight.popleft()
+        container, plan = self._container, encoder.plan
         try:
             chunk = task.result() if task else None
             if index == 0:
-                self._layout, self._rows = container.begin_array(path, plan.choice.layout, plan.attributes), []
+                layout = plan.choice.layout.as_blob() if self._needs_base(encoder, chunk) else plan.choice.layout
+                self._layout, self._rows = container.begin_array(path, layout, plan.attributes), []
             if chunk is not None:
                 offset = container.write_chunk(index, chunk.data, chunk.crc32c)
                 self._rows.append(Row(offset, len(chunk.data), chunk.crc32c, chunk.kind, chunk.digest))
-            if len(self._rows) == plan.choice.layout.grid.count:
+            if len(self._rows) == self._layout.grid.count:
                 container.end_array()
-                self._catalog.add_array(self._layout, self._rows)
+                self._catalog.add_array(self._layout, self._rows, plan.base_name)
         except CheckpointError as error:
             raise naming_tensor(error, "save", plan.tensor) from error.__cause__
         except OSError as error:
             raise naming_tensor(storage_error(error, f"write {container.label!r}"), "save", plan.tensor) from error
         if chunk is not None:
-            self._in_flight_bytes -= plan.choice.layout.chunk_bytes
+            self._in_flight_bytes -= self._layout.chunk_bytes
+            self.raw_bytes[chunk.kind] += chunk.raw_bytes
             self._progress.advance(chunk.raw_bytes)
+
+    def _needs_base(self, encoder: ArrayEncoder, first: EncodedChunk | None) -> bool:
+        """Whether any chunk uses the base. It decides where the first one goes, so later ones may be coded twice."""
+        if encoder.base is None or first is None:
+            return False
+        if first.kind != WHOLE:
+            return True
+        layout = encoder.plan.choice.layout
+        started = [entry.task for entry in self._in_flight if entry.encoder is encoder and entry.task]
+        rest = range(1 + len(started), layout.grid.count)
+        chunks = itertools.chain(
+            (task.result() for task in started),
+            self._workers.map((partial(encoder.encode, index), layout.chunk_bytes) for index in rest),
+        )
+        if any(chunk.kind != WHOLE for chunk in chunks):
+            return True
+        encoder.base = None
+        return False

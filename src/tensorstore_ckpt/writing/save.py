@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..progress import ProgressArgument
-from ..reading.live import LiveSource
 from ..rules import Rule
 from .session import SaveReport, Session
 from .target import Target
@@ -22,6 +20,7 @@ def save(
     codec: str = "auto",
     level: int | None = None,
     chunk_size: int | None = None,
+    base: Any = None,
     rules: Iterable[Rule] | Rule = (),
     container: str | None = None,
     threads: int | None = None,
@@ -31,7 +30,8 @@ def save(
 
     When it returns the checkpoint is on the disk. If it fails, whatever was at `path` is unchanged. `*.zarr`, a
     trailing slash or an existing directory gives a Zarr directory; any other path, or a binary file object, one file.
-    `chunk_size` is in uncompressed bytes. The state must not change during the call.
+    `chunk_size` is in uncompressed bytes. With `base`, a path, bytes, an open checkpoint or a state in memory, only
+    what differs from it is stored, and reading needs it. The state must not change during the call.
     """
     session = Session(
         path,
@@ -39,18 +39,15 @@ def save(
         codec=codec,
         level=level,
         chunk_size=chunk_size,
+        base=base,
         rules=rules,
         container=container,
         threads=threads,
         progress=progress,
     )
-    with contextlib.closing(session):
-        source = LiveSource(state)
-        plans = session.plan(source)
-        session.begin(sum([plan.nbytes for plan in plans]))
-        for plan in plans:
-            session.write(plan)
-        return session.commit(source.node)
+    report = session.save(state)
+    session.warn(report)
+    return report
 
 
 def dumps(state: Any, metadata: Mapping[Any, Any] | None = None, **options: Any) -> bytes:

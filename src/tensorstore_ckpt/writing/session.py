@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,15 +13,19 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..arrays.tensor_data import TensorData
-from ..errors import UsageError, storage_errors
+from ..errors import CheckpointWarning, UsageError, storage_errors
 from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
+from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
+from ..reading.checkpoint import as_tree
+from ..reading.live import LiveSource
 from ..rules import Chooser, Rule
 from ..sources.base import Source
 from .catalog import Catalog
+from .delta import Base
 from .encoder import ArrayPlan
 from .pipeline import Pipeline
 from .target import Target, container_for
@@ -27,13 +33,18 @@ from .target import Target, container_for
 
 @dataclass(frozen=True)
 class SaveReport:
-    """What a save wrote. Tied tensors count once in `raw_bytes`; `stored_bytes` is the whole checkpoint."""
+    """What a save wrote. Tied tensors count once in `raw_bytes`; `stored_bytes` is the whole checkpoint.
+
+    Of a delta's raw bytes, `same_bytes` were as in the base, and `residual_bytes` were stored as differences from it.
+    """
 
     id: str
     tensors: int
     raw_bytes: int
     stored_bytes: int
     seconds: float
+    same_bytes: int = 0
+    residual_bytes: int = 0
 
 
 class TensorPlan(NamedTuple):
@@ -59,6 +70,7 @@ class Session:
         codec: str,
         level: int | None,
         chunk_size: int | None,
+        base: Any,
         rules: Iterable[Rule] | Rule,
         container: str | None,
         threads: int | None,
@@ -75,26 +87,33 @@ class Session:
         self._progress = Progress(progress, "Saving")
         self._catalog = Catalog()
         self._pipeline = Pipeline(self._container, self._catalog, self._workers, self._progress)
-        self._raw_bytes = 0
+        self._base = None if base is None else Base(base, self._container.path)
 
     def plan(self, source: Source) -> list[TensorPlan]:
         """Decide how each tensor is stored. It writes nothing, so a refusal costs nothing."""
+        tensors = [(name, source.tensor(index)) for index, name in enumerate(source.names)]
+        tied: dict[Hashable, list[str]] = {}
+        for name, data in tensors:
+            tied.setdefault(data.identity or name, []).append(name)
         plans = []
-        originals: dict[Hashable, str] = {}
-        for index, name in enumerate(source.names):
-            data = source.tensor(index)
-            original = name if data.identity is None else originals.setdefault(data.identity, name)
-            if original == name:
-                plans.append(TensorPlan(name, data.kind, self._plan_arrays(name, data)))
+        for name, data in tensors:
+            names = tied[data.identity or name]
+            if names[0] == name:
+                plans.append(TensorPlan(name, data.kind, self._plan_arrays(names, data)))
             else:
-                plans.append(TensorPlan(name, data.kind, [], original))
+                plans.append(TensorPlan(name, data.kind, [], names[0]))
         return plans
 
-    def _plan_arrays(self, name: str, data: TensorData) -> list[ArrayPlan]:
-        encoding = data.kind.encoding
-        rule = self._chooser.rule_for(name, None if encoding else len(data.arrays[0].shape))
+    def _plan_arrays(self, names: list[str], data: TensorData) -> list[ArrayPlan]:
+        name, encoding = names[0], data.kind.encoding
+        rule = self._chooser.rule_for(names, None if encoding else len(data.arrays[0].shape))
         attributes = {"dtype": encoding.dtype, "shape": encoding.shape} if isinstance(encoding, Packed) else {}
-        return [ArrayPlan(name, array, self._chooser.choose(name, array, rule), attributes) for array in data.arrays]
+        match = self._base.match(names, data) if self._base and data.nbytes else None
+        base_name, bases = match or (None, (None,) * len(data.arrays))
+        return [
+            ArrayPlan(name, array, self._chooser.choose(name, array, rule, base), attributes, base_name, base)
+            for array, base in zip(data.arrays, bases, strict=True)
+        ]
 
     def begin(self, total_bytes: int | None = None) -> None:
         self._progress.total = total_bytes
@@ -107,7 +126,6 @@ class Session:
             return
         for array, path in zip(plan.arrays, self._catalog.add_tensor(plan.name, plan.kind), strict=True):
             self._pipeline.add(array, path, copy)
-        self._raw_bytes += plan.nbytes
 
     def tie(self, name: str, original: str) -> None:
         self._catalog.add_tie(name, original)
@@ -120,13 +138,32 @@ class Session:
 
     def commit(self, tree: Any) -> SaveReport:
         self._pipeline.drain()
-        manifest = self._catalog.manifest(self._write_id, tree, self._metadata)
+        reference = self._base.reference if self._base else None
+        manifest = self._catalog.manifest(self._write_id, tree, self._metadata, reference)
         with storage_errors(f"write {self._container.label!r}"):
             stored_bytes = self._container.commit(encode_manifest(manifest), self._catalog.table)
         self._progress.close()
-        self._chooser.warn_of_unused_rules()
-        seconds = time.perf_counter() - self._start
-        return SaveReport(manifest.id, len(manifest.tensors.name), self._raw_bytes, stored_bytes, seconds)
+        seconds, raw = time.perf_counter() - self._start, self._pipeline.raw_bytes
+        tensors = len(manifest.tensors.name)
+        return SaveReport(manifest.id, tensors, raw.total(), stored_bytes, seconds, raw[SAME], raw[RESIDUAL])
+
+    def save(self, state: Any) -> SaveReport:
+        """Write and commit a whole state, then close."""
+        with contextlib.closing(self):
+            source = LiveSource(as_tree(state))
+            plans = self.plan(source)
+            self.begin(sum([plan.nbytes for plan in plans]))
+            for plan in plans:
+                self.write(plan)
+            return self.commit(source.node)
+
+    def warn(self, report: SaveReport, about_base: bool = True) -> None:
+        """Tell the caller's caller of options that had little or no effect."""
+        complaints = self._chooser.complaints()
+        if self._base and about_base:
+            complaints += self._base.complaints(report.same_bytes + report.residual_bytes, report.raw_bytes)
+        for complaint in complaints:
+            warnings.warn(complaint, CheckpointWarning, stacklevel=3)
 
     def close(self) -> None:
         """End the threads, and remove whatever was not committed."""
@@ -135,3 +172,5 @@ class Session:
         finally:
             self._workers.close()
             self._progress.close()
+            if self._base:
+                self._base.close()

@@ -10,7 +10,7 @@ from ..containers.base import ContainerWriter
 from ..containers.directory_writer import DirectoryWriter
 from ..containers.zip_writer import ZipWriter
 from ..errors import UsageError
-from ..reading.opener import local_path
+from ..reading.locations import local_path
 from ..storage.commit import StagedFile
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]

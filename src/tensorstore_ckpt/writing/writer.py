@@ -12,6 +12,7 @@ from ..errors import MissingNameError, UsageError, suggestion
 from ..format.tree import Keys, key_text
 from ..format.tree_json import TreeEncoder
 from ..progress import ProgressArgument
+from ..reading.checkpoint import as_tree
 from ..reading.live import LiveSource, name_clash
 from ..rules import Rule
 from .session import SaveReport, Session
@@ -35,6 +36,7 @@ class Writer:
         codec: str = "auto",
         level: int | None = None,
         chunk_size: int | None = None,
+        base: Any = None,
         rules: Iterable[Rule] | Rule = (),
         container: str | None = None,
         threads: int | None = None,
@@ -46,6 +48,7 @@ class Writer:
             codec=codec,
             level=level,
             chunk_size=chunk_size,
+            base=base,
             rules=rules,
             container=container,
             threads=threads,
@@ -64,7 +67,7 @@ class Writer:
     def add(self, name: str, value: Any) -> None:
         """Write a tensor, or anything else that `save` takes. Its memory may be reused as soon as this returns."""
         with self._adding(name) as key:
-            source = LiveSource(value, (key,), len(self._tensors))
+            source = LiveSource(as_tree(value), (key,), len(self._tensors))
             self._check_names(source.keys)
             plans = self._session.plan(source)
             copy = sum(plan.nbytes for plan in plans) <= _COPY_BYTES
@@ -98,6 +101,7 @@ class Writer:
                     self.report = self._session.commit(TreeEncoder("state").mapping(list(self._nodes.items())))
                 finally:
                     self._end()
+                self._session.warn(self.report)
             return self.report
 
     def abort(self) -> None:

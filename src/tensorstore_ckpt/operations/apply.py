@@ -1,0 +1,157 @@
+"""`apply`: a delta written into the live tensors that are its base."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ..arrays.array import Array, MemoryArray, part
+from ..arrays.tensor_data import TensorData
+from ..errors import BaseMismatchError, UnsupportedError, UsageError
+from ..format.dtypes import NDArray
+from ..format.encodings import SparseCoo
+from ..frameworks.base import Framework
+from ..frameworks.registry import framework_of
+from ..parallel import Workers
+from ..reading.counterparts import Counterparts
+from ..reading.delta_array import DeltaArray
+from ..reading.live import LiveSource
+from ..reading.locations import Location
+from ..reading.opener import open_source
+from ..sources.base import Source
+
+_UNCHANGED = "Nothing was changed."
+
+
+class _Update(NamedTuple):
+    # The tensor's index in the delta.
+    number: int
+    live_index: int
+    framework: Framework
+    # The target's own memory, if it can be written directly.
+    memory: NDArray | None
+    # Whether the new values depend on no live memory but the same region of the target.
+    self_contained: bool
+    unchanged: bool
+
+
+def apply(delta: Location, into: Any, *, threads: int | None = None) -> None:
+    """Update live NumPy or torch tensors in place, to the values that `delta` was saved with.
+
+    `into` is the base: a state in memory, or an object with a `state_dict()`. Every chunk is decoded and checked before
+    any tensor changes, so a refusal leaves them all as they were. Tensors that the delta lacks are left alone.
+    """
+    live = LiveSource(into.state_dict() if hasattr(into, "state_dict") else into, root="into")
+    source = open_source(delta, live)
+    try:
+        with Workers(threads) as workers:
+            updates = list(_plan(source, live))
+            _refuse_overlaps(live, updates)
+            # Values that read memory which another update overwrites are kept from this first pass.
+            kept: dict[int, NDArray] = {}
+            for place, update in enumerate(updates):
+                array = source.tensor(update.number).dense()
+                if not update.unchanged and not update.self_contained:
+                    kept[place] = np.empty(array.shape, array.dtype.carrier)
+                _decode(array, kept.get(place), workers)
+            for place, update in enumerate(updates):
+                if update.unchanged:
+                    continue
+                array, values = source.tensor(update.number).dense(), kept.pop(place, None)
+                if values is None:
+                    values = np.empty(array.shape, array.dtype.carrier) if update.memory is None else update.memory
+                    _decode(array, values, workers)
+                update.framework.assign(live.owners[update.live_index], values, array.dtype)
+    finally:
+        source.close()
+
+
+def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
+    counterparts = Counterparts(live)
+    # For each distinct live tensor, the first tensor of the delta that goes into it.
+    claimed: dict[Hashable, tuple[str, TensorData]] = {}
+    for number, name in enumerate(source.names):
+        new = source.tensor(number)
+        index = _target_index(name, new, live, counterparts)
+        old = live.tensor(index)
+        first_name, first = claimed.setdefault(old.identity or index, (name, new))
+        if first is not new:
+            if not _equal(first, new):
+                raise BaseMismatchError(
+                    f"{first_name!r} and {name!r} differ in {source.label!r}, but are tied in `into`. {_UNCHANGED}"
+                )
+            continue
+        stored = new.arrays[0]
+        base_index = stored.counterpart[0] if isinstance(stored, DeltaArray) else None
+        own_base = base_index is not None and (live.tensor(base_index).identity or base_index) == (
+            old.identity or index
+        )
+        unchanged = own_base and all(isinstance(array, DeltaArray) and array.unchanged for array in new.arrays)
+        framework = framework_of(live.owners[index])
+        try:
+            if framework is None or (isinstance(old.kind.encoding, SparseCoo) and not unchanged):
+                raise UnsupportedError("it is lazy or sparse. Use load(delta, base=) instead.")
+            memory = None if unchanged else framework.writable(live.owners[index])
+        except UnsupportedError as error:
+            raise UsageError(f"Cannot update {live.names[index]!r} in place: {error} {_UNCHANGED}") from None
+        self_contained = new.kind.encoding is None and (own_base or base_index is None)
+        yield _Update(number, index, framework, memory, self_contained, unchanged)
+
+
+def _target_index(name: str, new: TensorData, live: LiveSource, counterparts: Counterparts) -> int:
+    def fits(index: int) -> bool:
+        return (live.tensor(index).dtype, live.tensor(index).shape) == (new.dtype, new.shape)
+
+    index = counterparts.find([name], fits)
+    if index is None:
+        raise BaseMismatchError(
+            f"`into` has no place for {name!r}, {new.dtype.name} {new.shape}. {_UNCHANGED} A delta that adds, reshapes "
+            "or retypes tensors cannot be applied in place: use load(delta, base=)."
+        )
+    return index
+
+
+def _equal(first: TensorData, second: TensorData) -> bool:
+    if first.identity == second.identity:
+        return True
+    one, other = first.dense(), second.dense()
+    boxes = map(one.grid.box, range(one.grid.count))
+    return all(one.values(box).tobytes() == other.values(box).tobytes() for box in boxes)
+
+
+def _refuse_overlaps(live: LiveSource, updates: list[_Update]) -> None:
+    """A write to one of two overlapping views, such as a matrix and its transpose, would change the other."""
+    changing = {live.tensor(update.live_index).identity for update in updates if not update.unchanged}
+    distinct = {live.tensor(update.live_index).identity: update.live_index for update in updates}
+    spans = [
+        (byte_bounds(array.carrier), index, array.carrier)
+        for index in distinct.values()
+        if isinstance(array := live.tensor(index).arrays[0], MemoryArray) and array.nbytes
+    ]
+    reaching: list[tuple[int, int, NDArray]] = []
+    for (start, stop), index, memory in sorted(spans, key=lambda span: span[:2]):
+        reaching = [earlier for earlier in reaching if earlier[0] > start]
+        for _, other, other_memory in reaching:
+            if changing & {live.tensor(i).identity for i in (index, other)} and np.shares_memory(memory, other_memory):
+                raise UsageError(
+                    f"{live.names[other]!r} and {live.names[index]!r} overlap in memory, so neither can be updated in "
+                    f"place. {_UNCHANGED} Use load(delta, base=) instead."
+                )
+        reaching.append((stop, index, memory))
+
+
+def _decode(array: Array, out: NDArray | None, workers: Workers) -> None:
+    """With no `out`, the values are only checked."""
+
+    def decode_chunk(index: int) -> None:
+        box = array.grid.box(index)
+        values = array.values(box)  # Not straight into `out`, which may be the base.
+        if out is not None:
+            part(out, box)[...] = values
+
+    for _ in workers.map((partial(decode_chunk, index), array.chunk_bytes) for index in range(array.grid.count)):
+        pass

@@ -1,0 +1,116 @@
+"""From a path, an address or bytes to a source. It goes by content, never by suffix."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from typing import IO, TypeAlias
+
+from ..containers.directory_reader import DirectoryReader, is_ours
+from ..containers.zip_reader import open_zip
+from ..errors import MissingFileError, ReplacedError, UnsupportedError, UsageError, storage_errors, suggestion
+from ..sources import hub, safetensors
+from ..sources.base import Source
+from ..sources.foreign import unreadable
+from ..storage.files import File, LocalFile, MemoryFile
+from .native import NativeSource
+
+Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# An open that meets the replacement of a directory tries the new one.
+_ATTEMPTS = 5
+
+
+def is_location(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase) or (
+        hasattr(value, "read") and hasattr(value, "seek")
+    )
+
+
+def local_path(location: str | os.PathLike[str], remedy: str) -> str:
+    path = os.fsdecode(location)
+    if URL.match(path):
+        # Only the scheme is shown: the rest may hold credentials.
+        raise UnsupportedError(f"Cannot use a {path.partition(':')[0]}:// address here. {remedy}")
+    if not path or "\0" in path:
+        raise UsageError(f"{path!r} is not a valid path. Name a file or a directory.")
+    return os.path.expanduser(path)
+
+
+def open_location(location: Location) -> tuple[Source, str | bytes]:
+    """A source, and what opens it again from any working directory."""
+    if hasattr(location, "read"):
+        with storage_errors("read the file object"):
+            location = location.read()
+        if isinstance(location, str):
+            raise UsageError("The file object is in text mode. Open it with 'rb'.")
+    if isinstance(location, bytes | bytearray | memoryview):
+        data = bytes(location)
+        return _open_file(MemoryFile(data), None), data
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"Cannot read a checkpoint from a {type(location).__name__}. Pass a path or bytes.")
+    if isinstance(location, str) and location.startswith(hub.SCHEME):
+        path, pinned = hub.download(location)
+        source = _open_path(path, location)
+        source.address = pinned
+        return source, pinned
+    path = local_path(location, "Download the checkpoint and pass its path.")
+    source = _open_path(path, path)
+    folder, name = os.path.split(path)
+    linked = os.path.join(os.path.realpath(folder), name)
+    # A link such as "latest" moves on, so it is resolved; but the shards of an index lie beside its link.
+    source.address = linked if name.endswith(".index.json") else os.path.realpath(path)
+    return source, source.address if os.path.isdir(path) else linked
+
+
+def _open_path(path: str, label: str) -> Source:
+    if os.path.isdir(path):
+        return _open_directory(path)
+    try:
+        file = LocalFile(path, label)
+    except MissingFileError:
+        raise MissingFileError(f"{label!r} does not exist. {_similar_paths(path)}") from None
+    return _open_file(file, path)
+
+
+def _similar_paths(path: str) -> str:
+    folder, name = os.path.split(path)
+    try:
+        return suggestion(name, os.listdir(folder or os.curdir), "Check the path.")
+    except OSError:
+        return "Check the path."
+
+
+def _open_file(file: File, path: str | None) -> Source:
+    try:
+        head = file.head()
+        # First, because the last tensor of a safetensors file may hold any bytes, even a locator.
+        if safetensors.is_safetensors(head) and not head.startswith(b"PK\x03\x04"):
+            return safetensors.SafetensorsSource(file.label, [file])
+        if container := open_zip(file):
+            return NativeSource(container)
+        if path is not None and path.endswith(".index.json"):
+            return safetensors.open_index(file.label, path)
+        raise unreadable(file)
+    except BaseException:
+        file.close()
+        raise
+
+
+def _open_directory(path: str) -> Source:
+    with storage_errors(f"read {path!r}"):
+        names = os.listdir(path)
+    if is_ours(path):
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return NativeSource(DirectoryReader(path))
+            except ReplacedError:
+                pass
+        return NativeSource(DirectoryReader(path))
+    weights = safetensors.pick_weights(path, names)
+    if weights is None:
+        raise UnsupportedError(f"{path!r} is a folder with no checkpoint of ours or safetensors file. Name one in it.")
+    weights = os.path.join(path, weights)
+    return _open_file(LocalFile(weights), weights)

@@ -1,0 +1,154 @@
+"""The base of a save: which of its tensors stands for each new one, and what the manifest says of it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays.array import Array, MemoryArray
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointError, UsageError
+from ..format.checksums import digest
+from ..format.dtypes import as_bytes
+from ..format.limits import MAX_CHAIN
+from ..format.manifest import BaseReference
+from ..reading.base_link import arrays_align
+from ..reading.checkpoint import open_any
+from ..reading.counterparts import Counterparts
+from ..reading.native import NativeSource
+from ..reading.opener import open_source
+from ..sources import hub
+from ..sources.base import Source
+
+# A delta that takes less than this share of its bytes from the base is probably a mistake.
+_LITTLE = 0.1
+
+
+class Base:
+    def __init__(self, argument: Any, target: str | None) -> None:
+        """`target` is the real path that will be written, or None for a file object."""
+        self._checkpoint = open_any(argument, "base")
+        self._source = self._checkpoint._source
+        self._counterparts = Counterparts(self._source)
+        # For each reason why tensors had no counterpart, their bytes and an example.
+        self._unmatched: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+        try:
+            self._check_chain(target)
+        except BaseException:
+            self.close()
+            raise
+        self.reference = BaseReference(self._source.id, _hint(self._source.address, target))
+
+    def _check_chain(self, target: str | None) -> None:
+        if self._source.depth() >= MAX_CHAIN:
+            raise UsageError(
+                f"{self._source.label!r} is {MAX_CHAIN} deltas from a full checkpoint, the most that a chain may have. "
+                "Save with no base, or against an earlier one."
+            )
+        if target is None or not os.path.exists(target):
+            return
+        needed = any(os.path.exists(path) and os.path.samefile(path, target) for path in self._source.paths())
+        if needed or (self._source.address is None and _is_full_copy(target, self._source)):
+            raise UsageError(
+                f"Cannot save a delta over {target!r}: the delta would need it, as its base or further down the chain. "
+                "Save under another name, or with no base."
+            )
+
+    def match(self, names: Sequence[str], data: TensorData) -> tuple[str, tuple[Array, ...]] | None:
+        """The name and arrays of the counterpart of a tensor with these names."""
+
+        def fits(index: int) -> bool:
+            old = self._source.tensor(index)
+            same_encoding = type(old.kind.encoding) is type(data.kind.encoding) and old.dtype is data.dtype
+            return same_encoding and all(map(arrays_align, old.arrays, data.arrays))
+
+        index = self._counterparts.find(names, fits)
+        if index is None:
+            self._note_unmatched(names, data)
+            return None
+        old = self._source.tensor(index)
+        if _share_memory(old, data):
+            raise UsageError(
+                f"{names[0]!r} shares its memory with the base, so the base has changed along with it. "
+                "A state_dict() is no copy: clone its tensors, or pass the path of a saved checkpoint as base=."
+            )
+        return self._source.names[index], old.arrays
+
+    def _note_unmatched(self, names: Sequence[str], data: TensorData) -> None:
+        index = self._counterparts.find(names, lambda index: True)
+        if index is None:
+            reason = "the names differ"
+            example = f"the base has no {names[0]!r}, but names such as {self._source.names[:2]}; see open(rename=)"
+        else:
+            old = self._source.tensor(index)
+            reason = "the shapes differ" if old.dtype is data.dtype else "the types differ"
+            example = f"{names[0]!r} is {data.dtype.name} {data.shape}, but was {old.dtype.name} {old.shape}"
+        self._unmatched[reason] += data.nbytes
+        self._examples.setdefault(reason, example)
+
+    def complaints(self, used_bytes: int, raw_bytes: int) -> list[str]:
+        """Why the base was of little use, if it was."""
+        if used_bytes >= _LITTLE * raw_bytes:
+            return []
+        reasons = self._unmatched + Counter({"": raw_bytes - used_bytes - self._unmatched.total()})
+        reason = reasons.most_common(1)[0][0]
+        cause = f"{reason} ({self._examples[reason]})" if reason else "the values are unrelated; is it the right base?"
+        outcome = f"Only {used_bytes / raw_bytes:.1%} of the bytes" if used_bytes else "Saved in full, since no bytes"
+        return [f"{outcome} could use the base {self._source.label!r}. Most likely {cause}"]
+
+    def close(self) -> None:
+        self._checkpoint.close()
+
+
+def _hint(address: str | None, target: str | None) -> str | None:
+    if address is None or address.startswith(hub.SCHEME):
+        return address
+    try:
+        hint = None if target is None else os.path.relpath(address, os.path.dirname(target)).replace(os.sep, "/")
+        return hint and hint.encode().decode()
+    except ValueError:  # On another drive, or with a name that is not text.
+        return None
+
+
+def _share_memory(old: TensorData, new: TensorData) -> bool:
+    first, second = old.arrays[-1], new.arrays[-1]
+    if isinstance(first, MemoryArray) and isinstance(second, MemoryArray):
+        return np.may_share_memory(first.carrier, second.carrier)
+    # JAX arrays and stored ones never change, so sharing them is harmless.
+    return first.mutable and new.kind.framework != "jax" and old.identity is not None and old.identity == new.identity
+
+
+def _is_full_copy(target: str, base: Source) -> bool:
+    """Whether a base in memory seems to have been loaded from `target`, which may be its only lasting copy."""
+    try:
+        existing = open_source(target, require_base=False)
+    except CheckpointError:
+        return False
+    try:
+        if isinstance(existing, NativeSource) and existing.link is not None:
+            return False
+        counterparts = Counterparts(existing)
+        for index, name in enumerate(base.names):
+            held = base.tensor(index).arrays[0]
+            found = counterparts.find([name], lambda _: True)
+            if found is None or not _start_alike(existing.tensor(found).arrays[0], held):
+                return False
+        return bool(base.names)
+    except CheckpointError:
+        return False
+    finally:
+        existing.close()
+
+
+def _start_alike(stored: Array, held: Array) -> bool:
+    if (stored.dtype, stored.shape) != (held.dtype, held.shape):
+        return False
+    if not stored.grid.count:
+        return True
+    box = stored.grid.box(0)
+    return (stored.digest(0) or digest(as_bytes(stored.values(box)))) == digest(as_bytes(held.values(box)))
