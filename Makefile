@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint sanitize bench clean
+.PHONY: help demo test lint sanitize spec bench clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
 	@echo "make test      run the tests"
 	@echo "make lint      run ruff and mypy"
 	@echo "make sanitize  test the C code under ASan and UBSan"
+	@echo "make spec      write the schema and the conformance files"
 	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
 	@echo "make clean     remove the environment and all that was built"
 
@@ -41,6 +42,9 @@ sanitize: $(VENV)/test.installed
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONMALLOC=malloc RESIDUAL_EXTENSION=build/sanitize/_residual.so \
 		$(BIN)/python -m pytest --capture=sys tests/test_residual.py
+
+spec: $(VENV)/test.installed
+	$(BIN)/python -m tools.spec
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)

@@ -18,7 +18,7 @@ import pytest
 from tensorstore_ckpt.reading.checkpoint import open_whole
 
 ROOT = Path(__file__).parent.parent
-SUFFIXES = {"file": ".tsckpt", "directory": ".zarr"}
+SUFFIXES = {"file": ".tsckpt", "directory": ".zarr", "hdf5": ".h5"}
 CODECS = ("auto", "zstd", "lz4", "gzip", "none")
 MANIFEST = "__tsckpt__/manifest.json"
 

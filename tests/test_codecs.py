@@ -105,6 +105,7 @@ def test_the_thread_count_follows_the_affinity():
 def test_a_save_works_while_the_interpreter_exits(path):
     code = """
         import atexit, sys, numpy as np, tensorstore_ckpt as tc
+        import h5py  # It crashes the interpreter if an exit handler is the first to import it.
         atexit.register(tc.save, {"x": np.arange(1e6)}, sys.argv[1])
     """
     run_python(code, path)

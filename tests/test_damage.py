@@ -64,7 +64,7 @@ def test_flipped_bits_give_the_right_values_or_an_error(path, codec):
 
 def test_a_file_cut_anywhere_is_called_so():
     data = tc.dumps(STATE)
-    for length in (*range(60), *range(60, len(data) - 110, 53)):
+    for length in (*range(60), *range(60, len(data) - 150, 53)):
         with pytest.raises(tc.CorruptError, match="is cut short"):
             tc.loads(data[:length])
 
@@ -118,7 +118,7 @@ def test_a_map_confirms_where_its_object_lies(tmp_path):
     data = (tmp_path / "x").read_bytes()
     at = data.index(b"offsets.bin") + len("offsets.bin")
     (tmp_path / "x").write_bytes(data[:at] + data[at + 8 : at + 16] + data[at + 8 :])
-    with pytest.raises(tc.CorruptError, match="'a' is not where"):
+    with pytest.raises(tc.CorruptError, match="'a'.*table of offsets fails"):
         tc.load(tmp_path / "x", mmap=True)
 
 

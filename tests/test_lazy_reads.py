@@ -172,14 +172,14 @@ def _is_mapped(array):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
-def test_maps_are_aligned_private_and_outlive_the_file(path):
+def test_maps_are_aligned_private_and_outlive_the_file(container, path):
     state = {"odd": np.arange(301, dtype="u1"), "small": weights(99), "large": weights((600, 600)), "none": np.ones(0)}
     tc.save(state, path, codec="none")
     with tc.open(path) as checkpoint:
         first, second = checkpoint["large"].mmap(), checkpoint["large"].mmap(verify=True)
     loaded = tc.load(path, mmap=True)
     assert [_is_mapped(array) for array in (first, *loaded.values())] == [True, True, True, True, False]
-    assert (first.ctypes.data % 4096, loaded["small"].ctypes.data % 64) == (0, 0)
+    assert (first.ctypes.data % (64 if container == "hdf5" else 4096), loaded["small"].ctypes.data % 64) == (0, 0)
     first[...] = 1
     assert_same(tc.load(path), state)
     tc.save({"other": np.zeros(5)}, path)

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import h5py
+import hdf5plugin  # noqa: F401
 import pytest
 import safetensors.numpy
 import zarr
@@ -29,6 +31,11 @@ def test_a_model_returns_bit_for_bit(container, path, bytes_read, repo, embeddin
         assert_same(checkpoint[embedding][12345], expected[embedding][12345])
         assert 0 < sum(bytes_read) < 2 << 20
 
+    if container == "hdf5":
+        with h5py.File(path) as file:
+            for name, array in expected.items():
+                assert_same(file[name][...].view(array.dtype), array)
+        return
     with zarr.storage.ZipStore(path) if container == "file" else zarr.storage.LocalStore(path) as store:
         arrays = dict(zarr.open_group(store, mode="r").arrays())
         assert arrays.keys() == expected.keys()

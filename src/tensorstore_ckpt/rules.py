@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -79,7 +79,15 @@ class Choice(NamedTuple):
 class Chooser:
     """The options of one save, applied to each of its arrays."""
 
-    def __init__(self, codec: str, level: int | None, chunk_size: int | None, rules: Iterable[Rule] | Rule) -> None:
+    def __init__(
+        self,
+        codec: str,
+        level: int | None,
+        chunk_size: int | None,
+        rules: Iterable[Rule] | Rule,
+        stored_codec: Callable[[CodecName], CodecName],
+    ) -> None:
+        self._stored_codec = stored_codec
         self._codec = _checked_codec(codec)
         levels = CODECS[self._codec].levels
         if level is not None and _integer(level) not in levels:
@@ -112,6 +120,7 @@ class Chooser:
         level = self._level if codec == self._codec and self._level is not None else CODECS[codec].default_level
         if codec == "none" or array.nbytes <= _TINY_BYTES:
             codec = "none" if grid.contiguous else "bytes"
+        codec = self._stored_codec(codec)
         layout = Layout(array.dtype.name, grid.shape, grid.chunks, codec, "flat" if codec == "none" else "chunks")
         if layout.chunk_bytes > MAX_CHUNK_BYTES:
             raise UsageError(

@@ -18,7 +18,7 @@ from .output import counted, print_json, say, share, size
 
 def convert(
     source: Annotated[str, typer.Argument(help="A checkpoint, a safetensors file or folder, or hf://owner/model.")],
-    target: Annotated[str, typer.Argument(help="*.tsckpt for one file, *.zarr for a directory.")],
+    target: Annotated[str, typer.Argument(help="*.tsckpt for one file, *.zarr for a directory, *.h5 for HDF5.")],
     codec: Annotated[str, typer.Option(help=f"One of {', '.join(CODEC_NAMES)}. 'none' can be mapped.")] = "auto",
     level: Annotated[int | None, typer.Option(help="The codec's level.")] = None,
     chunk_size: Annotated[str | None, typer.Option(help="Uncompressed bytes per chunk, such as 256KiB.")] = None,

@@ -16,7 +16,7 @@ from .output import counted, plain, print_json, print_table, say, share, show_na
 
 _LONGEST_VALUE = 200
 _DEEPEST = 100
-_FORMATS = {"file": "single file (Zarr v3 in ZIP)", "directory": "Zarr v3 directory"}
+_FORMATS = {"file": "single file (Zarr v3 in ZIP)", "directory": "Zarr v3 directory", "hdf5": "HDF5"}
 
 
 def info(path: SourcePath, base: BasePath = None, as_json: AsJson = False) -> None:

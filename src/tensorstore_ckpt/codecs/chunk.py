@@ -11,7 +11,7 @@ from ..format.checksums import Bytes
 from ..format.dtypes import NDArray, as_bytes
 from ..format.grid import Shape, whole_box
 from ..format.layout import CodecName
-from . import blosc, gzip, zstd
+from . import blosc, deflate, zstd
 from .planes import choose_zstd_coders
 
 
@@ -37,13 +37,19 @@ def _unchanged(stored: Bytes, size: int) -> Bytes:
     return stored
 
 
+def _deflate(framing: int) -> Codec:
+    decode = _filling(lambda stored, size: deflate.decompress(stored, size, framing))
+    return Codec(lambda data, _, level: deflate.compress(data, level, framing), decode, range(10), 6)
+
+
 _UNCOMPRESSED = Codec(lambda data, itemsize, level: data, _filling(_unchanged))
 
 CODECS: dict[CodecName, Codec] = {
     "auto": Codec(blosc.encode_zstd, blosc.decode, range(1, 23), 1),
     "lz4": Codec(blosc.encode_lz4, blosc.decode, range(1, 10), 9),
     "zstd": Codec(lambda data, _, level: zstd.compress(data, level), zstd.decompress_into, range(1, 23), 3),
-    "gzip": Codec(lambda data, _, level: gzip.compress(data, level), _filling(gzip.decompress), range(10), 6),
+    "gzip": _deflate(deflate.GZIP),
+    "zlib": _deflate(deflate.ZLIB),
     "bytes": _UNCOMPRESSED,
     "none": _UNCOMPRESSED,
 }

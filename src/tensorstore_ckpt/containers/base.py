@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from ..errors import UnsupportedError
+from ..errors import CorruptError, UnsupportedError, damaged
 from ..format.checksums import Bytes
-from ..format.layout import Layout
+from ..format.dtypes import DTYPES
+from ..format.layout import CodecName, Layout
 from ..format.limits import MAX_MANIFEST_BYTES
 from ..format.manifest import Manifest
+from ..format.paths import MANIFEST_KEY
 from ..format.table import Row
 from ..storage.files import File
+
+# Marks the root group as ours, and gives an array its true type.
+ATTRIBUTE = "tensorstore_ckpt"
 
 
 class ArrayEntry(NamedTuple):
@@ -30,9 +35,13 @@ def array_entries(manifest: Manifest) -> Iterator[ArrayEntry]:
     return (array_entry(manifest, index) for index in range(len(manifest.arrays.path)))
 
 
-def alignment(layout: Layout) -> int:
-    """The multiple at which an uncompressed array starts in its file, so that it can be mapped."""
-    return 4096 if layout.nbytes >= 1 << 20 else 64
+def true_type(layout: Layout) -> dict[str, Any]:
+    """What an array's attribute must say, if other tools are shown unsigned integers."""
+    return {} if DTYPES[layout.dtype].standard else {"dtype": layout.dtype}
+
+
+def lost_manifest(label: str) -> CorruptError:
+    return damaged(label, f"its manifest, {MANIFEST_KEY}, is missing")
 
 
 def read_manifest_range(file: File, offset: int, length: int) -> bytes:
@@ -44,7 +53,7 @@ def read_manifest_range(file: File, offset: int, length: int) -> bytes:
 class ContainerReader(ABC):
     """One version of a checkpoint, held open."""
 
-    name: ClassVar[str]
+    name: str
     label: str
     # None if it is not on a local disk.
     path: str | None
@@ -73,12 +82,30 @@ class ContainerReader(ABC):
     def close(self) -> None: ...
 
 
+class FileReader(ContainerReader):
+    """A container that is one file."""
+
+    def __init__(self, file: File) -> None:
+        self.label, self.path = file.label, file.path
+        self._file = file
+
+    def stored_bytes(self) -> int:
+        return self._file.size
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class ContainerWriter(ABC):
     """Receives arrays one after another, and their chunks in order. Nothing is on the disk until `create`."""
 
     label: str
     # The real path of what will be written, or None for a file object.
     path: str | None
+
+    def stored_codec(self, codec: CodecName) -> CodecName:
+        """The variant of a codec that this container's other readers know."""
+        return codec
 
     @abstractmethod
     def create(self) -> None: ...

@@ -14,8 +14,8 @@ from ..format.manifest import Manifest
 from ..format.paths import MANIFEST_KEY, OWN_FOLDER, TABLE_KEY, ZARR_JSON
 from ..format.table import Row
 from ..storage.files import Descriptor, File, LocalFile, closed_error
-from .base import ArrayEntry, ContainerReader, array_entries, read_manifest_range
-from .zarr_metadata import ATTRIBUTE, TRAILER, array_document, shard_index, zarr_keys
+from .base import ATTRIBUTE, ArrayEntry, ContainerReader, array_entries, read_manifest_range
+from .zarr_metadata import TRAILER, array_document, shard_index, zarr_keys
 
 _OPEN_FILES = 16
 

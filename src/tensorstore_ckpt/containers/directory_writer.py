@@ -19,8 +19,9 @@ from ..storage.commit import StagedDirectory
 from ..storage.outputs import FileOutput
 from .base import ContainerWriter, array_entries
 from .directory_reader import DirectoryReader, files_under, is_ours
+from .locator import OFFSETS_KEY
 from .zarr_metadata import TRAILER, ZarrHierarchy, parent_groups, shard_index, zarr_keys
-from .zip_records import MARKER_KEY, OFFSETS_KEY
+from .zip_records import MARKER_KEY
 
 # Flushes wait on the disk, and those that overlap share a commit of the file system's journal.
 _FLUSH_THREADS = 16

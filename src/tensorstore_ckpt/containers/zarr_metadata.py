@@ -13,9 +13,8 @@ from ..format.dtypes import DTYPES
 from ..format.layout import Layout
 from ..format.manifest import Manifest
 from ..format.paths import MANIFEST_KEY, ZARR_JSON
-from .base import array_entries
+from .base import ATTRIBUTE, array_entries, true_type
 
-ATTRIBUTE = "tensorstore_ckpt"
 # What Zarr's crc32c codec appends.
 TRAILER = struct.Struct("<I")
 
@@ -76,7 +75,9 @@ def parent_groups(path: str) -> Iterator[str]:
 class ZarrHierarchy:
     """Collects the documents of a group's arrays, and makes those of the groups above them."""
 
-    def __init__(self) -> None:
+    def __init__(self, view: bool = False) -> None:
+        """A `view` has decoded chunks, and no manifest."""
+        self._view = view
         self._arrays: dict[str, msgspec.Raw] = {}
         self._by_layout: dict[Layout, msgspec.Raw] = {}
 
@@ -84,9 +85,10 @@ class ZarrHierarchy:
         text = None if attributes else self._by_layout.get(layout)
         if text is None:
             document = array_document(layout)
-            true_type = {} if DTYPES[layout.dtype].standard else {"dtype": layout.dtype}
-            if true_type or attributes:
-                document["attributes"] = {ATTRIBUTE: true_type | attributes}
+            if self._view:
+                document["codecs"] = [_LITTLE_ENDIAN]
+            if described := true_type(layout) | attributes:
+                document["attributes"] = {ATTRIBUTE: described}
             text = msgspec.Raw(msgspec.json.encode(document))
             if not attributes:
                 self._by_layout[layout] = text
@@ -102,7 +104,8 @@ class ZarrHierarchy:
         nested = _GROUP | _consolidated({})
         # It also gathers siblings only when they stand together.
         nodes = sorted((dict.fromkeys(groups, nested) | self._arrays).items(), key=_depth_and_parent)
-        root = _GROUP | {"attributes": {ATTRIBUTE: {"manifest": MANIFEST_KEY}}} | _consolidated(dict(nodes))
+        attributes = {} if self._view else {ATTRIBUTE: {"manifest": MANIFEST_KEY}}
+        root = _GROUP | {"attributes": attributes} | _consolidated(dict(nodes))
         yield ZARR_JSON, msgspec.json.encode(root)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import struct
 import zlib
 from typing import NamedTuple
 
-from ..format.checksums import Bytes, crc32c, zip_crc32
+from ..format.checksums import Bytes, zip_crc32
 from ..format.paths import OWN_FOLDER
 from ..storage.outputs import Output
+from .locator import LOCATOR_BYTES, Locator
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
@@ -18,7 +18,6 @@ _ALIGNMENT_FIELD = struct.Struct("<HHH")
 
 # The first entry. It tells a checkpoint that was cut short from a foreign archive.
 MARKER_KEY = f"{OWN_FOLDER}/format"
-OFFSETS_KEY = f"{OWN_FOLDER}/offsets.bin"
 
 # Sizes and counts from these up go into zip64 fields.
 ZIP64_SIZE = 0xFFFFFFFF
@@ -29,30 +28,6 @@ _HAS_DESCRIPTOR = 0x08
 _JANUARY_1980 = 0x21
 _MADE_ON_UNIX = 3 << 8 | 45
 _REGULAR_FILE = 0o100644 << 16
-
-_LOCATOR = re.compile(rb"(tsckpt1(?: [0-9a-f]{16}){5}) ([0-9a-f]{8})")
-LOCATOR_BYTES = len("tsckpt1") + 5 * 17 + 9
-
-
-class Locator(NamedTuple):
-    """The archive's comment: where our own objects start, so that opening skips the central directory."""
-
-    table: int
-    offsets: int
-    manifest: int
-    manifest_bytes: int
-    archive_bytes: int
-
-    def encode(self) -> bytes:
-        text = b"tsckpt1 %016x %016x %016x %016x %016x" % self
-        return b"%b %08x" % (text, crc32c(text))
-
-    @staticmethod
-    def parse(tail: bytes) -> Locator | None:
-        match = _LOCATOR.fullmatch(tail)
-        if match is None or crc32c(match[1]) != int(match[2], 16):
-            return None
-        return Locator(*(int(word, 16) for word in match[1].split()[1:]))
 
 
 class _OpenEntry(NamedTuple):
@@ -117,7 +92,7 @@ class ZipStream:
             self._record(entry.name, _HAS_DESCRIPTOR, _STORED, self._crc, size, size, entry.header_offset)
 
     def finish(self, locator: Locator) -> None:
-        """Write the central directory, and `locator` with the archive's size filled in."""
+        """Write the central directory, and `locator` as the archive's comment."""
         start, size, count = self._output.position, len(self._directory), self._count
         self._output.write(self._directory)
         if count >= ZIP64_COUNT or max(start, size) >= ZIP64_SIZE:
@@ -125,7 +100,7 @@ class ZipStream:
             self._output.write(end + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1))
             count, size, start = 0xFFFF, 0xFFFFFFFF, 0xFFFFFFFF
         self._output.write(struct.pack("<4sHHHHIIH", b"PK\x05\x06", 0, 0, count, count, size, start, LOCATOR_BYTES))
-        self._output.write(locator._replace(archive_bytes=self._output.position + LOCATOR_BYTES).encode())
+        self._output.write(locator.encode(self._output.position))
 
     def _write_header(
         self, name: bytes, flags: int, method: int, crc: int, packed: int, size: int, zip64: bool, alignment: int

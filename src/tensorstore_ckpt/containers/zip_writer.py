@@ -5,20 +5,24 @@ from __future__ import annotations
 import warnings
 from typing import IO, Any
 
-import numpy as np
-
 from ..errors import CheckpointWarning
 from ..format.checksums import Bytes
 from ..format.layout import Layout
-from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
+from ..format.paths import ZARR_JSON
 from ..storage.commit import StagedFile
 from ..storage.outputs import Output, StreamOutput
-from .base import ContainerWriter, alignment
+from .base import ContainerWriter
+from .locator import write_own_objects
 from .zarr_metadata import TRAILER, ZarrHierarchy
-from .zip_records import MARKER_KEY, OFFSETS_KEY, Locator, ZipStream
+from .zip_records import MARKER_KEY, ZipStream
 
 # TensorStore takes a larger entry for a missing one.
 _LARGEST_PORTABLE_ENTRY = 2 << 30
+
+
+def _alignment(layout: Layout) -> int:
+    """The multiple at which an uncompressed array starts in the file, so that it can be mapped."""
+    return 4096 if layout.nbytes >= 1 << 20 else 64
 
 
 class ZipWriter(ContainerWriter):
@@ -55,10 +59,10 @@ class ZipWriter(ContainerWriter):
         if layout.placement == "chunks":
             self._object_start = self._zip.add(layout.object_key(self._path, index), data, TRAILER.pack(crc32c))
         elif layout.placement == "flat" and layout.grid.count == 1:
-            self._object_start = self._zip.add(layout.object_key(self._path, 0), data, alignment=alignment(layout))
+            self._object_start = self._zip.add(layout.object_key(self._path, 0), data, alignment=_alignment(layout))
         elif len(data):
             if not self._object_start:
-                size, multiple = (layout.nbytes, alignment(layout)) if layout.placement == "flat" else (None, 1)
+                size, multiple = (layout.nbytes, _alignment(layout)) if layout.placement == "flat" else (None, 1)
                 self._object_start = self._zip.begin(layout.object_key(self._path, 0), size, multiple)
             offset = self._zip.append(data)
         self._offsets.append(self._object_start)
@@ -73,10 +77,7 @@ class ZipWriter(ContainerWriter):
                 self._zip.add_deflated(key, text)
             else:
                 self._zip.add(key, text)
-        table_offset = self._zip.add(TABLE_KEY, table)
-        offsets_offset = self._zip.add(OFFSETS_KEY, np.array(self._offsets, "<u8").tobytes())
-        manifest_offset = self._zip.add(MANIFEST_KEY, manifest)
-        self._zip.finish(Locator(table_offset, offsets_offset, manifest_offset, len(manifest), 0))
+        self._zip.finish(write_own_objects(self._zip.add, manifest, table, self._offsets))
         if isinstance(self._output, StreamOutput):
             self._output.finish()
         elif isinstance(self._target, StagedFile):

@@ -15,7 +15,7 @@ from .limits import MAX_CHUNK_BYTES, within_limits
 from .paths import BLOB_FOLDER, chunk_key
 
 # "none" is the array's own bytes. "bytes" is uncompressed too, but in padded chunks, for a grid that cuts across rows.
-CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "bytes", "none"]
+CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "zlib", "bytes", "none"]
 Placement: TypeAlias = Literal["chunks", "shards", "flat", "blob"]
 
 _SHARD_BYTES = 1 << 30

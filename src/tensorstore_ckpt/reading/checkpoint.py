@@ -95,6 +95,12 @@ class Checkpoint(Mapping[str, Tensor]):
         requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]
         return read_tensors(requests, threads, progress, "Reading")
 
+    def zarr_store(self) -> Any:
+        """A read-only zarr-python store with each tensor as a plain array, read lazily and checked as ever."""
+        from .zarr_view import CheckpointStore
+
+        return CheckpointStore(self)
+
     def close(self) -> None:
         """Release the files. Arrays that were read or mapped stay valid."""
         if self._owner:

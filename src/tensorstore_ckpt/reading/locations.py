@@ -8,7 +8,11 @@ import re
 from typing import IO, TypeAlias
 
 from ..containers.directory_reader import DirectoryReader, is_ours
+from ..containers.hdf5_io import is_hdf5
+from ..containers.hdf5_reader import open_hdf5
+from ..containers.zip_directory import ZipDirectory
 from ..containers.zip_reader import open_zip
+from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import MissingFileError, ReplacedError, UnsupportedError, UsageError, storage_errors, suggestion
 from ..sources import hub, safetensors
 from ..sources.base import Source
@@ -21,6 +25,7 @@ Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # An open that meets the replacement of a directory tries the new one.
 _ATTEMPTS = 5
+_ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 
 
 def is_location(value: object) -> bool:
@@ -87,10 +92,20 @@ def _open_file(file: File, path: str | None) -> Source:
     try:
         head = file.head()
         # First, because the last tensor of a safetensors file may hold any bytes, even a locator.
-        if safetensors.is_safetensors(head) and not head.startswith(b"PK\x03\x04"):
+        if safetensors.is_safetensors(head) and not head.startswith(LOCAL_SIGNATURE):
             return safetensors.SafetensorsSource(file.label, [file])
-        if container := open_zip(file):
-            return NativeSource(container)
+        if head.startswith(LOCAL_SIGNATURE):
+            if container := open_zip(file):
+                return NativeSource(container)
+            if path is not None and any(name in ZipDirectory(file) for name in _ZARR_ROOTS):
+                file.close()
+                return _open_plain_zarr(file.label, path)
+        elif is_hdf5(file):
+            if container := open_hdf5(file):
+                return NativeSource(container)
+            from ..sources.plain_hdf5 import PlainHdf5Source
+
+            return PlainHdf5Source(file)
         if path is not None and path.endswith(".index.json"):
             return safetensors.open_index(file.label, path)
         raise unreadable(file)
@@ -109,8 +124,26 @@ def _open_directory(path: str) -> Source:
             except ReplacedError:
                 pass
         return NativeSource(DirectoryReader(path))
+    if any(name in names for name in _ZARR_ROOTS):
+        return _open_plain_zarr(path, path)
     weights = safetensors.pick_weights(path, names)
     if weights is None:
-        raise UnsupportedError(f"{path!r} is a folder with no checkpoint of ours or safetensors file. Name one in it.")
+        raise UnsupportedError(
+            f"{path!r} is a folder with no checkpoint, Zarr group or safetensors file. Name one in it."
+        )
     weights = os.path.join(path, weights)
     return _open_file(LocalFile(weights), weights)
+
+
+def _open_plain_zarr(label: str, path: str) -> Source:
+    from ..sources.plain_zarr import PlainZarrSource
+
+    # Read as plain Zarr, a part of one of ours would be unchecked, and would lack the tensors that need a base.
+    folder = os.path.realpath(path)
+    while os.path.isdir(path) and (parent := os.path.dirname(folder)) != folder:
+        folder = parent
+        if not os.path.exists(os.path.join(folder, "zarr.json")):
+            break
+        if is_ours(folder):
+            raise UsageError(f"{label!r} is a part of the checkpoint {folder!r}. Open that, with prefix=.")
+    return PlainZarrSource(label, path)

@@ -13,7 +13,6 @@ _SIGNATURES = (
     ((b"<!doctype", b"<html", b"<?xml"), "a web page, probably from a failed download", "Download it again."),
     (b"pk\x03\x04", "a ZIP archive that is not ours, perhaps from torch.save or numpy.savez", _RESAVE),
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle", _RESAVE),
-    (b"\x89hdf", "an HDF5 file", _RESAVE),
     (b"\x93numpy", "a NumPy .npy file", _RESAVE),
     (b"gguf", "a GGUF file", _RESAVE),
     ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "a compressed file", "Decompress it first."),

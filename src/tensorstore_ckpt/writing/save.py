@@ -29,7 +29,8 @@ def save(
     """Save tensors and plain values, nested in dicts, lists, tuples and dataclasses.
 
     When it returns the checkpoint is on the disk. If it fails, whatever was at `path` is unchanged. `*.zarr`, a
-    trailing slash or an existing directory gives a Zarr directory; any other path, or a binary file object, one file.
+    trailing slash or an existing directory gives a Zarr directory; `*.h5` gives HDF5; any other path, or a binary file
+    object, gives the single file.
     `chunk_size` is in uncompressed bytes. With `base`, a path, bytes, an open checkpoint or a state in memory, only
     what differs from it is stored, and reading needs it. The state must not change during the call.
     """

@@ -82,7 +82,7 @@ class Session:
         if not isinstance(metadata, Mapping | None):
             raise UsageError(f"metadata must be a dict, not a {type(metadata).__name__}.")
         self._metadata = msgspec.Raw(msgspec.json.encode(TreeEncoder("metadata").encode(dict(metadata or {}))))
-        self._chooser = Chooser(codec, level, chunk_size, rules)
+        self._chooser = Chooser(codec, level, chunk_size, rules, self._container.stored_codec)
         self._workers = Workers(threads)
         self._progress = Progress(progress, "Saving")
         self._catalog = Catalog()

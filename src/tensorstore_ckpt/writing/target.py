@@ -15,10 +15,10 @@ from ..storage.commit import StagedFile
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
-CONTAINERS = ("file", "directory")
+CONTAINERS = ("file", "directory", "hdf5")
 _FOREIGN_SUFFIXES = {
     *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".npz", ".npy"),
-    *(".b2nd", ".json", ".msgpack", ".onnx", ".pb", ".gguf", ".h5", ".hdf5"),
+    *(".b2nd", ".json", ".msgpack", ".onnx", ".pb", ".gguf"),
 }
 
 
@@ -36,8 +36,13 @@ def container_for(target: Target, container: str | None, write_id: str) -> Conta
             raise UsageError("The file object is closed. Pass an open one.")
         return ZipWriter("<stream>", target)
     path = local_path(target, "Save to a local path and upload the result.")
-    if (container or _container_of(path)) == "directory":
+    container = container or _container_of(path)
+    if container == "directory":
         return DirectoryWriter(path, write_id)
+    if container == "hdf5":
+        from ..containers.hdf5_writer import Hdf5Writer
+
+        return Hdf5Writer(path, write_id)
     return ZipWriter(path, StagedFile(path, write_id))
 
 
@@ -45,6 +50,8 @@ def _container_of(path: str) -> str:
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".zarr" or path.endswith(("/", os.sep)) or os.path.isdir(path):
         return "directory"
+    if suffix in (".h5", ".hdf5"):
+        return "hdf5"
     if suffix in _FOREIGN_SUFFIXES:
         raise UsageError(
             f"{path!r} has the suffix of another format, but would hold ours. Name it *.tsckpt, or pass "

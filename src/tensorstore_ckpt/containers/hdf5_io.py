@@ -1,0 +1,141 @@
+"""h5py on our own files. The HDF5 library never opens a path, so it takes no locks and cannot see another version."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CheckpointError, damaged
+from ..format.checksums import Bytes
+from ..format.grid import flat_index
+from ..format.layout import Layout
+from ..storage import system
+from ..storage.files import File, FileCursor, cut_short
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+_WRITEBACK_BYTES = 4 << 20
+
+
+def is_hdf5(file: File) -> bool:
+    """The signature may follow a user block, whose size is a power of two."""
+    places = (place for place in (0, *(512 << step for step in range(12))) if place + len(SIGNATURE) <= file.size)
+    return any(file.read(place, len(SIGNATURE)).tobytes() == SIGNATURE for place in places)
+
+
+@contextlib.contextmanager
+def hdf5_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:  # h5py maps the library's errors to many types.
+        if "truncated file" in str(error):
+            raise cut_short(label, "it is smaller than its HDF5 header says") from None
+        raise damaged(label, f"HDF5 cannot read it ({error})") from None
+
+
+def open_for_reading(file: File) -> Any:
+    import h5py
+
+    with hdf5_errors(file.label):
+        return h5py.File(FileCursor(file), "r")
+
+
+def chunk_ranges(dataset: Any, layout: Layout) -> list[tuple[int, int]]:
+    """The position and length of each chunk of a low-level dataset, in order. One that is missing has no length."""
+    ranges = [(0, 0)] * layout.grid.count
+
+    def note(chunk: Any) -> None:
+        coords = [start // step for start, step in zip(chunk.chunk_offset, layout.chunks, strict=True)]
+        ranges[flat_index(coords, layout.grid.counts)] = (chunk.byte_offset, chunk.size)
+
+    dataset.chunk_iter(note)
+    return ranges
+
+
+class ShieldedFile:
+    """A new file for HDF5 to write.
+
+    The library cannot close a file after a failed write, and may crash at exit. So it never sees an error: the first
+    one is kept for `check`, and later writes are dropped. So are those of a forked child, which flushes on exit.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._file = io.FileIO(path, "x+b")
+        self._pid = os.getpid()
+        self._position = 0
+        self._written_back = 0
+        self._failure: BaseException | None = None
+        self.size = 0
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def abandon(self) -> None:
+        self._failure = self._failure or OSError("the write was abandoned")
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        data = bytearray(size)
+        return bytes(data[: self.readinto(data)])
+
+    def readinto(self, buffer: Bytes) -> int:
+        view = memoryview(buffer).cast("B")
+        count = 0
+        with self._shield():
+            if self._pid == os.getpid():
+                self._file.seek(self._position)
+                count = self._file.readinto(view) or 0
+        view[count:] = bytes(len(view) - count)
+        self._position += len(view)
+        return len(view)
+
+    def write(self, data: Bytes) -> int:
+        view = rest = memoryview(data).cast("B")
+        with self._shield():
+            if self._active():
+                self._file.seek(self._position)
+                while rest:
+                    rest = rest[os.write(self._file.fileno(), rest) :]
+                if self.size - self._written_back >= _WRITEBACK_BYTES and self._position >= self._written_back:
+                    end = self._position - self._position % (2 << 20)
+                    if end > self._written_back:
+                        system.start_writeback(self._file.fileno(), self._written_back, end - self._written_back)
+                        self._written_back = end
+        self._position += len(view)
+        self.size = max(self.size, self._position)
+        return len(view)
+
+    def truncate(self, size: int) -> int:
+        with self._shield():
+            if self._active():
+                self._file.truncate(size)
+        self.size = size
+        return size
+
+    def flush(self) -> None:
+        """The commit flushes."""
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _active(self) -> bool:
+        return self._failure is None and self._pid == os.getpid()
+
+    @contextlib.contextmanager
+    def _shield(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._failure = self._failure or error.with_traceback(None)  # Its frames hold the library's buffer.

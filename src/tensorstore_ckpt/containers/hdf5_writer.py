@@ -1,0 +1,161 @@
+"""Writes a checkpoint as HDF5: one real dataset per stored array, filled with chunks that we encoded."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..format.checksums import Bytes
+from ..format.dtypes import DTYPES
+from ..format.layout import CodecName, Layout
+from ..format.paths import BLOB_FOLDER, MANIFEST_KEY
+from ..storage.commit import StagedFile
+from .base import ATTRIBUTE, ContainerWriter, true_type
+from .hdf5_io import ShieldedFile, chunk_ranges
+from .locator import write_own_objects
+
+_BLOSC, _ZSTD = 32001, 32015
+# A dataset's size must be known when it is made, so a blob is written in pieces of about this size.
+_BLOB_PIECE_BYTES = 4 << 20
+
+
+def _creation_properties(layout: Layout | None) -> Any:
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    if layout is None or layout.placement == "flat":
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        return properties
+    properties.set_chunk(layout.chunks)
+    # Optional filters need no plugin here. Their levels only matter to a tool that writes to the dataset.
+    if layout.codec in ("auto", "lz4"):
+        settings = (2, 2, DTYPES[layout.dtype].itemsize, layout.chunk_bytes, 1, 1, 5 if layout.codec == "auto" else 1)
+        properties.set_filter(_BLOSC, h5py.h5z.FLAG_OPTIONAL, settings)
+    elif layout.codec == "zstd":
+        properties.set_filter(_ZSTD, h5py.h5z.FLAG_OPTIONAL, (3,))
+    elif layout.codec == "zlib":
+        properties.set_deflate(6)
+    return properties
+
+
+class Hdf5Writer(ContainerWriter):
+    def __init__(self, label: str, write_id: str) -> None:
+        self._staged = StagedFile(label, write_id)
+        self.label, self.path = label, self._staged.target
+        self._output: ShieldedFile | None = None
+        self._file: Any = None
+        self._dataset: Any = None
+        # For each row of the chunk table, where its object starts.
+        self._offsets: list[int] = []
+        # The piece of a blob that is being gathered, and the number of its first chunk.
+        self._piece, self._piece_start = bytearray(), 0
+
+    def stored_codec(self, codec: CodecName) -> CodecName:
+        return "zlib" if codec == "gzip" else codec
+
+    def create(self) -> None:
+        self._staged.prepare()
+        self._output = ShieldedFile(self._staged.temporary)
+        with self._checked():
+            # Newer layouts fail in h5wasm.
+            self._file = h5py.File(
+                self._output, "w", libver=("v110", "v110"), alignment_threshold=1, alignment_interval=64
+            )
+            self._file.attrs[ATTRIBUTE] = np.bytes_(json.dumps({"manifest": MANIFEST_KEY}))
+
+    def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
+        self._path, self._layout, self._chunks, self._written = path, layout, 0, 0
+        self._piece_start = 0
+        if layout.placement == "blob":
+            return layout
+        with self._checked():
+            dtype = np.dtype(DTYPES[layout.dtype].zarr_name)
+            self._dataset = self._new_dataset(path, dtype, layout.shape, layout)
+            if described := true_type(layout) | attributes:
+                h5py.Dataset(self._dataset).attrs[ATTRIBUTE] = np.bytes_(json.dumps(described))
+        return layout
+
+    def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
+        layout, offset = self._layout, 0
+        with self._checked():
+            if layout.placement == "chunks":
+                self._dataset.write_direct_chunk(tuple([span.start for span in layout.grid.box(index)]), data)
+            elif layout.placement == "flat":
+                offset = self._written
+                self._write_at(self._dataset.get_offset() + offset, data)
+                self._written += len(data)
+            elif len(data):
+                if len(self._piece) >= _BLOB_PIECE_BYTES:
+                    self._end_piece()
+                offset = len(self._piece)
+                self._piece += memoryview(data)
+        self._chunks += 1
+        return offset
+
+    def end_array(self) -> None:
+        layout = self._layout
+        with self._checked():
+            if layout.placement == "chunks":
+                self._offsets += [start for start, _ in chunk_ranges(self._dataset, layout)]
+            elif layout.placement == "flat":
+                self._offsets += [self._dataset.get_offset()] * layout.grid.count
+            else:
+                self._end_piece()
+            self._dataset = None
+
+    def commit(self, manifest: bytes, table: Bytes) -> int:
+        assert self._output is not None
+        with self._checked():
+            locator = write_own_objects(self._add_bytes, manifest, table, self._offsets)
+            self._file.close()
+            # HDF5 ignores what follows its own end, and cuts it off if a tool changes the file.
+            self._write_at(self._output.size, locator.encode(self._output.size))
+        self._output.close()
+        self._staged.publish()
+        return self._output.size
+
+    def discard(self) -> None:
+        if self._output is not None:
+            self._output.abandon()
+            with contextlib.suppress(Exception):
+                if self._file is not None:
+                    self._file.close()
+            with contextlib.suppress(OSError):
+                self._output.close()
+        self._staged.discard()
+
+    @contextlib.contextmanager
+    def _checked(self) -> Iterator[None]:
+        """A failed write is the cause of whatever the library raises after it."""
+        assert self._output is not None
+        try:
+            yield
+        finally:
+            self._output.check()
+
+    def _new_dataset(self, path: str, dtype: Any, shape: tuple[int, ...], layout: Layout | None = None) -> Any:
+        links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        links.set_create_intermediate_group(True)
+        space = h5py.h5s.create_simple(shape) if shape else h5py.h5s.create(h5py.h5s.SCALAR)
+        element = h5py.h5t.py_create(dtype, logical=True)
+        return h5py.h5d.create(self._file.id, path.encode(), element, space, _creation_properties(layout), links)
+
+    def _add_bytes(self, key: str, data: Bytes) -> int:
+        position: int = self._new_dataset(key, np.uint8, (len(data),)).get_offset() or 0
+        self._write_at(position, data)
+        return position
+
+    def _write_at(self, position: int, data: Bytes) -> None:
+        assert self._output is not None
+        self._output.seek(position)
+        self._output.write(data)
+
+    def _end_piece(self) -> None:
+        position = self._add_bytes(f"{BLOB_FOLDER}/{self._path}/{self._piece_start}", self._piece) if self._piece else 0
+        self._offsets += [position] * (self._chunks - self._piece_start)
+        self._piece, self._piece_start = bytearray(), self._chunks

@@ -1,0 +1,85 @@
+"""Arrays that another library reads for us, and the trees of groups that hold them."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from ..arrays.array import Array
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointWarning
+from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
+from ..format.encodings import Kind
+from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape, clipped_grid, row_grid
+from ..format.limits import within_limits
+from ..format.tree import TensorRef, replace_refs
+from .base import Source
+
+Errors = Callable[[], contextlib.AbstractContextManager[None]]
+
+_NUMPY = Kind("numpy")
+_MOST_STRINGS = 1_000_000
+
+
+class LibraryArray(Array):
+    """Anything with NumPy's slicing. `errors` restates what its library raises."""
+
+    def __init__(self, sliceable: Any, dtype: DType, chunks: Shape | None, errors: Errors) -> None:
+        self.dtype = dtype
+        # Reads cover whole chunks of theirs, several at a time if those are small.
+        theirs = clipped_grid(tuple(sliceable.shape), chunks or (1,) * len(sliceable.shape))
+        together = row_grid(theirs.counts, int(np.prod(theirs.chunks)) * dtype.itemsize, DEFAULT_CHUNK_BYTES)
+        self.grid = clipped_grid(theirs.shape, tuple(np.multiply(theirs.chunks, together.chunks).astype(int).tolist()))
+        self._sliceable = sliceable
+        self._errors = errors
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        with self._errors():
+            values = np.asarray(self._sliceable[box])
+        out[...] = (values if values.dtype.isnative else values.byteswap()).view(self.dtype.carrier)
+
+
+class GroupSource(Source):
+    """A hierarchy of named arrays. Numbers become tensors, and text becomes plain values."""
+
+    def __init__(self, label: str, errors: Errors) -> None:
+        self.label = label
+        self.names = []
+        self._errors = errors
+        self._tensors: list[TensorData] = []
+        self._root: Any = {}
+        self._left_out: list[str] = []
+
+    def _leaf(self, name: str, array: Any, chunks: Shape | None, true_type: object, identity: Hashable) -> Any:
+        """What stands in the tree for an array, or None if nothing can. `true_type` is from our own attribute."""
+        dtype = from_numpy(array.dtype)
+        if dtype is None or not within_limits(tuple(array.shape)):
+            return self._text(name, array)
+        if isinstance(true_type, str) and true_type in DTYPES and DTYPES[true_type].zarr_name == dtype.name:
+            dtype = DTYPES[true_type] if DTYPES[true_type].bits >= 8 else dtype
+        self.names.append(name)
+        self._tensors.append(TensorData(_NUMPY, (LibraryArray(array, dtype, chunks, self._errors),), identity))
+        return TensorRef(len(self.names) - 1)
+
+    def _text(self, name: str, array: Any) -> Any:
+        if array.dtype.kind in "SUTO" and np.prod(array.shape) <= _MOST_STRINGS:
+            values = np.asarray(array[...])
+            if all(isinstance(value, str | bytes) for value in values.flat):
+                return values.tolist()
+        self._left_out.append(f"{name!r} (of type {array.dtype})")
+        return None
+
+    def _warn_of_left_out(self) -> None:
+        if self._left_out:
+            listed = ", ".join(self._left_out[:5]) + (", and more" if len(self._left_out) > 5 else "")
+            warnings.warn(f"{self.label!r} is read without {listed}.", CheckpointWarning, stacklevel=2)
+
+    def tensor(self, index: int) -> TensorData:
+        return self._tensors[index]
+
+    def tree(self) -> Any:
+        return replace_refs(self._root, lambda keys, ref: ref)

@@ -1,0 +1,101 @@
+"""HDF5 files that we did not write."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from functools import partial
+from typing import Any
+
+import h5py
+import hdf5plugin  # noqa: F401  Importing it lets h5py read Blosc, zstd and other filters.
+import numpy as np
+
+from ..containers.base import ATTRIBUTE
+from ..containers.hdf5_io import hdf5_errors, open_for_reading
+from ..format.limits import MAX_NESTING
+from ..storage.files import File, closed_error
+from .library_array import GroupSource
+
+
+class PlainHdf5Source(GroupSource):
+    format = "plain hdf5"
+
+    def __init__(self, file: File) -> None:
+        closed: list[bool] = []
+        super().__init__(file.label, partial(_errors, file.label, closed))
+        self.version = file.version
+        self._file = file
+        root = open_for_reading(file)
+        # The library must let go of our file object before the interpreter does.
+        self._close = weakref.finalize(self, _close, root, closed)
+        with self._errors():
+            self._root = self._branch(root, "", [root.id])
+            self._metadata = {key: _plain(value) for key, value in root.attrs.items()}
+        self._warn_of_left_out()
+
+    def _branch(self, group: Any, prefix: str, ancestors: list[Any]) -> dict[str, Any]:
+        branch = {}
+        for key in group:
+            name = prefix + key
+            node = None if isinstance(group.get(key, getlink=True), h5py.ExternalLink) else _local(group, key)
+            if isinstance(node, h5py.Group) and node.id not in ancestors and len(ancestors) < MAX_NESTING:
+                branch[key] = self._branch(node, f"{name}/", [*ancestors, node.id])
+            elif isinstance(node, h5py.Dataset) and not (node.external or node.is_virtual or node.shape is None):
+                leaf = self._leaf(name, node, node.chunks, _true_type(node), (id(self), node.id))
+                branch |= {} if leaf is None else {key: leaf}
+            elif not isinstance(node, h5py.Datatype):
+                self._left_out.append(f"{name!r} (a link, or data in another file)")
+        return branch
+
+    def metadata(self) -> dict[Any, Any]:
+        return dict(self._metadata)
+
+    def paths(self) -> set[str]:
+        return {self._file.path} if self._file.path else set()
+
+    def stored_bytes(self) -> int:
+        return self._file.size
+
+    def close(self) -> None:
+        self._close()
+        self._file.close()
+
+
+def _errors(label: str, closed: list[bool]) -> Any:
+    if closed:
+        raise closed_error(label)
+    return hdf5_errors(label)
+
+
+def _close(root: Any, closed: list[bool]) -> None:
+    closed.append(True)
+    root.close()
+
+
+def _local(group: Any, key: str) -> Any:
+    """The node at a hard link. A soft link is followed only through hard links, so never into another file."""
+    link = group.get(key, getlink=True)
+    if isinstance(link, h5py.HardLink):
+        return group[key]
+    node = group.file if link.path.startswith("/") else group
+    for segment in filter(None, link.path.split("/")):
+        if not isinstance(node, h5py.Group) or not isinstance(node.get(segment, getlink=True), h5py.HardLink):
+            return None
+        node = node[segment]
+    return node
+
+
+def _true_type(dataset: Any) -> object:
+    try:
+        return json.loads(dataset.attrs[ATTRIBUTE])["dtype"]
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | bytes | int | float | complex) else str(value)

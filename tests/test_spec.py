@@ -1,0 +1,87 @@
+"""The library against spec/ and FORMAT.md."""
+
+import hashlib
+import json
+import re
+
+import jsonschema
+import msgspec
+import pytest
+
+import tensorstore_ckpt as tc
+from support import ROOT
+from tensorstore_ckpt.format.dtypes import DTYPES
+from tensorstore_ckpt.format.tree_json import TreeEncoder
+from tensorstore_ckpt.reading.live import LiveSource
+from tools.spec.schema import schema_text
+
+FOLDER = ROOT / "spec/v1"
+CASES = json.loads((FOLDER / "cases.json").read_text())
+SCHEMA = (ROOT / "spec/manifest.schema.json").read_text()
+ERRORS = {
+    "corrupt": tc.CorruptError,
+    "unsupported": tc.UnsupportedError,
+    "not found": tc.NotFoundError,
+    "base mismatch": tc.BaseMismatchError,
+}
+
+
+@pytest.mark.parametrize("case", CASES["valid"], ids=lambda case: case["file"])
+def test_a_valid_file(case):
+    with tc.open(FOLDER / case["file"]) as checkpoint:
+        found = [
+            {
+                "name_hex": name.encode("utf-8", "surrogatepass").hex(),
+                "dtype": array.dtype.name,
+                "shape": list(array.shape),
+                "sha256": hashlib.sha256(array.tobytes()).hexdigest(),
+                "first_bytes": array.tobytes()[:16].hex(),
+            }
+            for name, array in checkpoint.stream()
+        ]
+        assert (found, checkpoint.id) == (case["tensors"], case["id"])
+        trees = [LiveSource(checkpoint.tree).node, TreeEncoder("metadata").encode(checkpoint.metadata)]
+        assert json.dumps(json.loads(msgspec.json.encode(trees))) == json.dumps([case["tree"], case["metadata"]])
+        assert tc.verify(checkpoint).problems == ()
+        jsonschema.validate(json.loads(checkpoint._source.container.read_manifest()), json.loads(SCHEMA))
+
+
+@pytest.mark.parametrize("case", CASES["invalid"], ids=lambda case: case["file"])
+def test_an_invalid_file(case):
+    with pytest.raises(ERRORS[case["error"]]), tc.open(FOLDER / case["file"]) as checkpoint:
+        dict(checkpoint.stream()), checkpoint.tree
+
+
+def test_the_schema_is_that_of_the_code():
+    assert schema_text() == SCHEMA, "run `make spec`"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"crc32c": "0" * 8, "format": "tensorstore_ckpt"}, json.loads(SCHEMA))
+
+
+def test_the_delta_files_cover_each_part_of_the_residual():
+    with tc.open(FOLDER / "valid/delta-types.tsckpt") as checkpoint:
+        kinds = {name: tensor._data.arrays[0].row(0).kind for name, tensor in checkpoint.items()}
+    assert kinds == {name: 2 for name, dtype in DTYPES.items() if dtype.bits >= 8}
+    with tc.open(FOLDER / "valid/delta.tsckpt") as checkpoint:
+        arrays = {name.removeprefix("model/"): tensor._data.arrays[0] for name, tensor in checkpoint.items()}
+        kinds = {name: [array.row(n).kind for n in range(array.grid.count)] for name, array in arrays.items()}
+        masked = arrays["rows"]._read_stored(0, arrays["rows"].row(0))[4]
+    assert (kinds["mixed"], kinds["grown"], kinds["upcast"], kinds["sparse"], masked) == (
+        [0, 2, 1],
+        [1, 1, 2],
+        [2],
+        [2],
+        1,
+    )
+
+
+def test_the_annotated_dump_is_of_the_real_file():
+    section = (ROOT / "FORMAT.md").read_text().partition("## 14.")[2]
+    data = (FOLDER / "valid/tiny.tsckpt").read_bytes()
+    lines = re.findall(r"^([0-9a-f]{4})  ((?:[0-9a-f]{2} ?)+?)(?:  |$)", section, re.MULTILINE)
+    texts = re.findall(r"^([0-9a-f]{4})  '(.*?)'", section, re.MULTILINE)
+    assert (len(lines) > 10, len(texts) > 10) == (True, True)
+    for offset, expected in [(at, bytes.fromhex(digits)) for at, digits in lines] + [
+        (at, t.encode()) for at, t in texts
+    ]:
+        assert data[int(offset, 16) :].startswith(expected), offset

@@ -1,0 +1,1 @@
+"""`make spec`: writes the JSON Schema and the conformance files in spec/."""
