@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -155,3 +156,22 @@ def chunk_place(path, name, chunk=0):
 def damage_chunk(path, name, chunk=0):
     file, offset, length = chunk_place(path, name, chunk)
     flip_bit(file, offset + length // 2)
+
+
+def every_stock_type():
+    """A state with each type that stock tools are shown, and the shapes that they get wrong most easily."""
+    state = {f"types/{dtype}": random_bits(dtype, (37, 29), most=3) for dtype in STANDARD_TYPES + NARROW_TYPES}
+    state |= {"scalar": np.array(2.5), "empty": np.ones((0, 3)), "columns": weights((30, 50)), "a/b/c": weights(9)}
+    return state | {"noise": random_bits("u4", 3000), "a/d/e": weights((5, 2000))}
+
+
+def as_stored(array):
+    return array if array.dtype in STANDARD_TYPES else array.view(f"u{array.itemsize}")
+
+
+def program(name):
+    """The path of a program that `make test` does not install. Away from CI, a machine without it skips the test."""
+    found = shutil.which(name)
+    if found is None and not os.environ.get("CI"):
+        pytest.skip(f"needs {name}")
+    return found or name

@@ -1,8 +1,10 @@
 """Zarr and ZIP tools that we did not write, on our files; and our reader on what they repack."""
 
 import contextlib
+import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 
 import strategies
 import tensorstore_ckpt as tc
-from support import CODECS, NARROW_TYPES, STANDARD_TYPES, assert_same, random_bits, weights
+from support import CODECS, as_stored, assert_same, every_stock_type, random_bits, weights
 from tensorstore_ckpt.containers import zip_records, zip_writer
 from tensorstore_ckpt.format import layout
 
@@ -29,20 +31,14 @@ def zarr_group(path, **options):
         yield zarr.open_group(store, mode="r", **options)
 
 
-def read_with_tensorstore(path, name):
+def read_with_tensorstore(path, name, index=...):
     store = f"file://{path}/" if path.is_dir() else {"driver": "zip", "base": f"file://{path}"}
-    return tensorstore.open({"driver": "zarr3", "kvstore": store, "path": name}).result().read().result()
-
-
-def as_stored(array):
-    return array if array.dtype in STANDARD_TYPES else array.view(f"u{array.itemsize}")
+    return tensorstore.open({"driver": "zarr3", "kvstore": store, "path": name}).result()[index].read().result()
 
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_stock_readers_return_every_type(path, codec):
-    state = {f"types/{dtype}": random_bits(dtype, (37, 29), most=3) for dtype in STANDARD_TYPES + NARROW_TYPES}
-    state |= {"scalar": np.array(2.5), "empty": np.ones((0, 3)), "columns": weights((30, 50)), "a/b/c": weights(9)}
-    state |= {"noise": random_bits("u4", 3000), "a/d/e": weights((5, 2000))}
+    state = every_stock_type()
     tc.save(state, path, codec=codec, chunk_size=1000, rules=[tc.Rule("columns", chunks=(16, 7))])
     with zarr_group(path) as group:
         arrays = {name: node for name, node in group.members(max_depth=None) if isinstance(node, zarr.Array)}
@@ -131,3 +127,45 @@ def test_a_tool_that_edits_the_archive_and_keeps_the_comment(tmp_path):
         archive.writestr("README", "hello")
         assert archive.comment.startswith(b"tsckpt1")
     assert_same(tc.load(tmp_path / "x.tsckpt"), state)
+
+
+def test_stock_readers_cannot_find_a_tensor_that_needs_its_base(path):
+    old = {"same": weights(900), "moved": weights(900, seed=1), "partly": weights(900, seed=2)}
+    new = {
+        "same": old["same"].copy(),
+        "moved": old["moved"] + 1e-6,
+        "partly": old["partly"].copy(),
+        "new": np.arange(99),
+    }
+    new["partly"][:600] = 0
+    tc.save(new, path, base=old, chunk_size=1200)
+    with zarr_group(path) as group:
+        assert (list(group), group["new"][5], read_with_tensorstore(path, "new")[5]) == (["new"], 5, 5)
+        for name in old:
+            with pytest.raises(FileNotFoundError):
+                zarr.open_array(group.store, path=name, mode="r")
+            with pytest.raises(ValueError, match="NOT_FOUND"):
+                read_with_tensorstore(path, name)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux")
+def test_stock_readers_fetch_little_for_one_row_of_500_mb(path):
+    block = weights((256, 1024))
+    with tc.Writer(path) as writer:
+        writer.add("small", block)
+        writer.add("large", np.broadcast_to(block, (480, 256, 1024)))
+    assert writer.report.stored_bytes > 400e6
+
+    def with_zarr(name, index):
+        with zarr_group(path) as group:
+            return group[name][index]
+
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    for read in (with_zarr, lambda name, index: read_with_tensorstore(path, name, index)):
+        read("small", 0)  # Imports count as reads too.
+        before = bytes_read()
+        assert_same(read("large", (333, 7)), block[7])
+        assert 500_000 < bytes_read() - before < 3e6
+    shutil.rmtree(path) if path.is_dir() else path.unlink()

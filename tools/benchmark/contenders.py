@@ -222,6 +222,7 @@ class TensorStore(Contender):
 
 OURS = Ours("**ours, single file**", "state.tsckpt")
 OURS_DIRECTORY = Ours("ours, directory", "state.zarr")
+OURS_HDF5 = Ours("ours, HDF5", "state.h5")
 SAFETENSORS = SafetensorsDefault()
 ZIPNN = ZipNNFile()
 ZARR = ZarrPython()
@@ -233,6 +234,7 @@ CONTENDERS = (
     ZIPNN,
     Ours('ours, `codec="none"`', "none.tsckpt", codec="none"),
     OURS_DIRECTORY,
+    OURS_HDF5,
     TorchSave(),
     ZARR,
     H5PY,

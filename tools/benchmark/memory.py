@@ -15,7 +15,7 @@ from .measure import added_peak, in_new_process, memory_bytes, remove
 _COLUMNS = 4096
 # 4.3 GB of fp32: one tensor of 537 MB, and 56 of 67 MB.
 _ROWS = (32768, *[4096] * 56)
-_TARGETS = ("big.tsckpt", "big.zarr")
+_TARGETS = ("big.tsckpt", "big.zarr", "big.h5")
 
 
 def _write_safetensors(path: Path) -> None:

@@ -18,7 +18,7 @@ def targets(rows: Iterable[tuple[str, float, float]]) -> None:
     """Each row has what was measured, its value, and the most that it should be."""
     print()
     for what, value, limit in rows:
-        print(f"- {what}: {value:.4g} (target: at most {limit:g}){'' if value <= limit else ' MISSED'}", flush=True)
+        print(f"- {what}: {value:.4g} (target: at most {limit:.3g}){'' if value <= limit else ' MISSED'}", flush=True)
 
 
 def megabytes(nbytes: float) -> str:

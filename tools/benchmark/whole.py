@@ -9,7 +9,7 @@ from pathlib import Path
 import zarr
 
 from . import report
-from .contenders import CONTENDERS, OURS, OURS_DIRECTORY, SAFETENSORS, ZIPNN, Contender
+from .contenders import CONTENDERS, H5PY, OURS, OURS_DIRECTORY, OURS_HDF5, SAFETENSORS, ZARR, ZIPNN, Contender
 from .measure import added_peak, evict, in_new_process, median_ratio, remove, seconds, size_of
 from .models import DISTILBERT, SMOLLM, State, check_exact, raw_bytes, weights
 
@@ -77,6 +77,10 @@ def _run_model(repo: str, folder: Path, rounds: int) -> None:
             ("Durable save against safetensors", against(SAFETENSORS, "Durable save"), 1.25),
             ("Cold load against safetensors' default", against(SAFETENSORS, "Cold load"), 1.1),
             ("Warm load against ZipNN", against(ZIPNN, "Warm load"), 1),
+            ("HDF5 size against h5py", sizes[OURS_HDF5] / sizes[H5PY], 1),
+            *((f"HDF5 against h5py: {timing}", against(H5PY, timing, OURS_HDF5), 1 / 3) for timing in _TIMINGS[:3]),
+            ("Directory size against zarr-python", sizes[OURS_DIRECTORY] / sizes[ZARR], 1),
+            *((f"Directory against zarr-python: {t}", against(ZARR, t, OURS_DIRECTORY), 1 / 4) for t in _TIMINGS[:3]),
         ]
     )
 
