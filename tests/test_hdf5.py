@@ -1,6 +1,7 @@
 """HDF5 tools on our files, and our reader on what they rewrite."""
 
 import json
+import re
 import subprocess
 
 import h5py
@@ -94,8 +95,7 @@ def test_any_other_repack_reads_rightly_or_is_refused_with_the_remedy(path, code
     except tc.CorruptError as error:
         found = str(error)
     if isinstance(found, str):
-        assert "changed by another tool" in found
-        assert "Use the original file" in found
+        assert re.search("changed by another tool.*Use the original|fails its checksum. Restore it", found)
     else:
         assert_same(found, STATE)
 

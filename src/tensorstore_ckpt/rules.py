@@ -1,23 +1,22 @@
-"""Which codec and grid a tensor gets."""
+"""Rules: options for the tensors whose names fit a pattern."""
 
 from __future__ import annotations
 
+import dataclasses
+import numbers
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import os
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-from .arrays.array import Array
-from .codecs.chunk import CODECS
+from .arrays.tensor_data import TensorData
 from .errors import UsageError, suggestion
-from .format.grid import DEFAULT_CHUNK_BYTES, Grid, clipped_grid, row_grid
-from .format.layout import CodecName, Layout
-from .format.limits import MAX_CHUNK_BYTES
+from .format.dtypes import cast_target
+from .format.layout import CodecName
+from .storage.text import read_text
 
 CODEC_NAMES: tuple[CodecName, ...] = ("auto", "zstd", "lz4", "gzip", "none")
-# Up to this size a frame and its description cost more than any codec saves.
-_TINY_BYTES = 256
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -32,115 +31,149 @@ def pattern_list(patterns: str | Iterable[str], argument: str) -> tuple[str, ...
     return listed
 
 
-def _checked_codec(codec: str) -> CodecName:
+def checked_codec(codec: str) -> CodecName:
     for known in CODEC_NAMES:
         if codec == known:
             return known
     raise UsageError(f"Unknown codec {codec!r}. {suggestion(str(codec), CODEC_NAMES, f'Use one of {CODEC_NAMES}.')}")
 
 
-def _integer(value: Any) -> int | None:
+def integer(value: Any) -> int | None:
     return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
 
 
-@dataclass(frozen=True)
-class Rule:
-    """Options for the tensors whose names fit `pattern`. The first rule that matches a tensor wins.
+def _within(value: object, most: float) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= most
 
-    `chunks` is a chunk shape, with None or -1 for a whole axis. A rule that has it matches only tensors with that many
-    axes. `exclude` lists patterns that the rule does not apply to.
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rule:
+    """Options for the tensors whose names fit `pattern` and none of `exclude`. The first rule that matches wins.
+
+    `chunks` is a chunk shape, with None or -1 for a whole axis; a rule that has it matches only tensors with that many
+    axes. The other options lose information, and apply to floating tensors with at least one axis. `prune` zeroes that
+    fraction of each tensor, or with `prune_scope="model"` of all that the rule matches; `prune_below` zeroes smaller
+    magnitudes. `dtype` casts. `bits` quantizes in groups of `group_size` elements (64 by default) or by "channel".
     """
 
     pattern: str
-    _: KW_ONLY
+    _: dataclasses.KW_ONLY
     codec: str | None = None
     chunks: Sequence[int | None] | None = None
+    dtype: Any = None
+    bits: int | None = None
+    group_size: int | str | None = None
+    prune: float | None = None
+    prune_scope: str = "tensor"
+    prune_below: float | None = None
     exclude: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.pattern, str):
-            raise UsageError(f"A rule's pattern must be a string such as '*.weight', not {self.pattern!r}.")
-        object.__setattr__(self, "exclude", pattern_list(self.exclude, "exclude"))
         if self.codec is not None:
-            _checked_codec(self.codec)
-        if self.chunks is not None:
-            if not isinstance(self.chunks, Sequence) or not all(
-                step is None or step == -1 or (_integer(step) or 0) > 0 for step in self.chunks
-            ):
-                raise UsageError(f"chunks must list a positive integer, None or -1 per axis, not {self.chunks!r}.")
-            object.__setattr__(self, "chunks", tuple(None if step == -1 else _integer(step) for step in self.chunks))
+            checked_codec(self.codec)
+        for holds, demand in self._demands():
+            if not holds:
+                raise UsageError(f"In {self}, {demand}.")
+        dtype = cast_target(self.dtype)
+        if dtype is not None and dtype.name == "float8_e8m0fnu":
+            raise UsageError(f"In {self}, dtype must have a sign and a zero. Choose another floating type.")
+        chunks = None if self.chunks is None else tuple(None if step == -1 else integer(step) for step in self.chunks)
+        tidy = {"exclude": pattern_list(self.exclude, "exclude"), "dtype": dtype and dtype.name, "chunks": chunks}
+        for name, value in (tidy | {"bits": integer(self.bits)}).items():
+            object.__setattr__(self, name, value)
+
+    def _demands(self) -> list[tuple[bool, str]]:
+        steps = () if self.chunks is None else self.chunks
+        sound_chunks = isinstance(steps, Sequence) and all(s is None or s == -1 or (integer(s) or 0) > 0 for s in steps)
+        sound_group = self.group_size == "channel" or (integer(self.group_size) or 0) > 0
+        return [
+            (isinstance(self.pattern, str), "the pattern must be a string such as '*.weight'"),
+            (sound_chunks, "chunks must list a positive integer, None or -1 for each axis"),
+            (self.bits is None or integer(self.bits) in (8, 4, 2), "bits must be 8, 4 or 2"),
+            (self.bits is None or self.chunks is None, "chunks cannot go with bits, since codes have one axis"),
+            (self.group_size is None or sound_group, "group_size must be a positive integer or 'channel'"),
+            (self.group_size is None or self.bits is not None, "group_size needs bits"),
+            (self.prune is None or _within(self.prune, 1), "prune must be a fraction from 0 to 1"),
+            (self.prune_scope in ("tensor", "model"), "prune_scope must be 'tensor' or 'model'"),
+            (self.prune_scope == "tensor" or self.prune is not None, "prune_scope needs prune"),
+            (self.prune_below is None or _within(self.prune_below, 1e308), "prune_below must be a magnitude"),
+            (self.prune is None or self.prune_below is None, "prune and prune_below exclude each other"),
+        ]
+
+    @property
+    def lossy(self) -> bool:
+        """Whether the rule changes values."""
+        return any(option is not None for option in (self.dtype, self.bits, self.prune, self.prune_below))
+
+    def __repr__(self) -> str:
+        fields = [field for field in dataclasses.fields(self)[1:] if getattr(self, field.name) is not field.default]
+        options = "".join(f", {field.name}={getattr(self, field.name)!r}" for field in fields)
+        return f"Rule({self.pattern!r}{options})"
 
 
-class Choice(NamedTuple):
-    layout: Layout
-    level: int
+Rules: TypeAlias = Iterable[Rule] | Rule | str | os.PathLike[str]
 
 
-class Chooser:
-    """The options of one save, applied to each of its arrays."""
+def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
+    """The `[[rule]]` tables of a TOML file."""
+    import tomllib
 
-    def __init__(
-        self,
-        codec: str,
-        level: int | None,
-        chunk_size: int | None,
-        rules: Iterable[Rule] | Rule,
-        stored_codec: Callable[[CodecName], CodecName],
-    ) -> None:
-        self._stored_codec = stored_codec
-        self._codec = _checked_codec(codec)
-        levels = CODECS[self._codec].levels
-        if level is not None and _integer(level) not in levels:
-            allowed = f"from {levels[0]} to {levels[-1]}" if levels else "left out"
-            raise UsageError(f"The level of codec {codec!r} must be {allowed}, not {level!r}.")
-        self._level = _integer(level)
-        if chunk_size is not None and (_integer(chunk_size) or 0) < 1:
-            raise UsageError(f"chunk_size must be a positive number of bytes, not {chunk_size!r}.")
-        self._chunk_size = _integer(chunk_size)
+    label = os.fspath(path)
+    try:
+        document = tomllib.loads(read_text(label))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{label!r} is not valid TOML: {error}. Mend that line.") from None
+    _check_keys(label, document, ["rule"])
+    tables = document.get("rule")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise UsageError(f"{label!r} must start each rule with the line [[rule]].")
+    rules = []
+    for number, table in enumerate(tables, 1):
+        _check_keys(label, table, [field.name for field in dataclasses.fields(Rule)])
+        try:
+            rules.append(Rule(**({"pattern": None} | table)))
+        except UsageError as error:
+            raise UsageError(f"{label!r}, rule {number}: {error}") from None
+    return rules
+
+
+def _check_keys(label: str, table: dict[str, Any], known: list[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise UsageError(f"{label!r} has the unknown key {key!r}. {suggestion(key, known, f'Use one of {known}.')}")
+
+
+class RuleList:
+    """The `rules=` of one call. It notes which of them had an effect."""
+
+    def __init__(self, rules: Rules) -> None:
+        if isinstance(rules, str | os.PathLike):
+            rules = read_rules(rules)
         self._rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
         if not all(isinstance(rule, Rule) for rule in self._rules):
-            raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, not {rules!r}.")
-        self._unused = dict.fromkeys(self._rules)
+            raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, or a TOML file's path, not {rules!r}.")
+        self._idle = dict.fromkeys(self._rules)
+        self.lossy = any(rule.lossy for rule in self._rules)
 
-    def rule_for(self, names: Sequence[str], axes: int | None) -> Rule | None:
-        """For one tensor with these tied names. `axes` is None if its stored arrays do not have its shape."""
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
+    def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
+        """The rule of one tensor with these tied names."""
+        axes = None if data.kind.encoding else len(data.arrays[0].shape)
         for rule in self._rules:
             if (
                 any(matches(name, rule.pattern) for name in names)
                 and (rule.chunks is None or len(rule.chunks) == axes)
                 and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
             ):
-                self._unused.pop(rule, None)
+                if not rule.lossy:
+                    self.mark_effective(rule)
                 return rule
         return None
 
-    def choose(self, name: str, array: Array, rule: Rule | None, base: Array | None) -> Choice:
-        grid = self._grid(array, rule, base)
-        codec = _checked_codec(rule.codec) if rule and rule.codec else self._codec
-        level = self._level if codec == self._codec and self._level is not None else CODECS[codec].default_level
-        if codec == "none" or array.nbytes <= _TINY_BYTES:
-            codec = "none" if grid.contiguous else "bytes"
-        codec = self._stored_codec(codec)
-        layout = Layout(array.dtype.name, grid.shape, grid.chunks, codec, "flat" if codec == "none" else "chunks")
-        if layout.chunk_bytes > MAX_CHUNK_BYTES:
-            raise UsageError(
-                f"Cannot save {name!r} in chunks of {grid.chunks}: they exceed 1 GiB. Choose smaller ones."
-            )
-        return Choice(layout, level)
-
-    def _grid(self, array: Array, rule: Rule | None, base: Array | None) -> Grid:
-        if rule and rule.chunks is not None:
-            steps = zip(rule.chunks, array.shape, strict=True)
-            return clipped_grid(array.shape, tuple([step or length for step, length in steps]))
-        if self._chunk_size is None and array.keeps_grid:
-            return array.grid
-        if self._chunk_size is None and base is not None and base.keeps_grid and base.grid.count:
-            inherited = clipped_grid(array.shape, base.grid.chunks)
-            if inherited.count <= 2 * base.grid.count:  # A tensor that has outgrown its base needs larger chunks.
-                return inherited
-        return row_grid(
-            array.shape, array.dtype.itemsize, min(self._chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)
-        )
+    def mark_effective(self, rule: Rule) -> None:
+        self._idle.pop(rule, None)
 
     def complaints(self) -> list[str]:
-        return [f"{rule} applies to no tensor. Check its pattern." for rule in self._unused]
+        return [f"{rule} applies to no tensor. Check its pattern and the rules before it." for rule in self._idle]

@@ -45,6 +45,10 @@ class Array(ABC):
     def read_chunk(self, index: int, out: NDArray) -> None:
         self.read_box(self.grid.box(index), out)
 
+    def chunk_values(self, index: int) -> NDArray:
+        """A whole chunk. It may be shared, so do not change it."""
+        return self.values(self.grid.box(index))
+
     def values(self, box: Box | None = None) -> NDArray:
         """A box, or everything. It may be a view of live memory, so do not change it."""
         box = whole_box(self.shape) if box is None else box
@@ -88,7 +92,7 @@ class ChunkedArray(Array):
         if out.flags.c_contiguous:
             self._decode_chunk(index, out)
         else:
-            out[...] = self._chunk(index, out.shape)
+            out[...] = self.chunk_values(index)
 
     def read_box(self, box: Box, out: NDArray) -> None:
         for index in self.grid.overlapping(box):
@@ -98,10 +102,10 @@ class ChunkedArray(Array):
             if common == chunk_box:
                 self.read_chunk(index, target)
             else:
-                target[...] = self._chunk(index, box_shape(chunk_box))[relative(common, chunk_box)]
+                target[...] = self.chunk_values(index)[relative(common, chunk_box)]
 
-    def _chunk(self, index: int, shape: Shape) -> NDArray:
-        chunk = np.empty(shape, self.dtype.carrier)
+    def chunk_values(self, index: int) -> NDArray:
+        chunk = np.empty(box_shape(self.grid.box(index)), self.dtype.carrier)
         self._decode_chunk(index, chunk)
         return chunk
 

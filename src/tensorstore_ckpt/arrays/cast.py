@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..format.dtypes import DType, NDArray
-from ..format.grid import Box
+from ..format.grid import Box, Grid
 from .array import Array
 
 
@@ -24,6 +24,12 @@ def convert(values: NDArray, dtype: np.dtype[np.generic]) -> NDArray:
         return values.astype(dtype, copy=False)
 
 
+def largest_finite(dtype: DType) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+
+
 class _CastArray(Array):
     def __init__(self, source: Array, dtype: DType) -> None:
         self.dtype = dtype
@@ -33,3 +39,6 @@ class _CastArray(Array):
     def read_box(self, box: Box, out: NDArray) -> None:
         values = self._source.values(box).view(self._source.dtype.numpy)
         out[...] = convert(values, self.dtype.numpy).view(self.dtype.carrier)
+
+    def prepared(self, grid: Grid) -> Array:
+        return _CastArray(self._source.prepared(grid), self.dtype)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..format.dtypes import NDArray
-from ..format.grid import Shape, box_shape, flat_index
+from ..format.grid import Shape, flat_index
 from .array import Array, part
 
 
@@ -128,9 +128,7 @@ class Selection:
         if rows is None and all(piece.whole for piece in pieces):
             array.read_chunk(chunk, part(out, target))
             return
-        box = array.grid.box(chunk)
-        values = np.empty(box_shape(box), array.dtype.carrier)
-        array.read_chunk(chunk, values)
+        box, values = array.grid.box(chunk), array.chunk_values(chunk)
         within: Any = tuple([piece.within_chunk for piece in pieces])
         if rows is None:
             out[target] = values[within]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..format.dtypes import DTYPES, DType
-from ..format.encodings import Kind, Packed, SparseCoo
-from ..format.grid import Shape
+from ..format.encodings import Kind, Packed, Quantized, SparseCoo
+from ..format.grid import Shape, ceil_div
 from ..format.limits import within_limits
 from .array import Array
 from .packed import UnpackedArray, packed_bytes
+from .quantized import DequantizedArray
 from .sparse import DenseView
 
 
@@ -27,6 +29,8 @@ class TensorData(NamedTuple):
             return UnpackedArray(self.arrays[0], encoding.shape, DTYPES[encoding.dtype])
         if isinstance(encoding, SparseCoo):
             return DenseView(self.arrays[0], self.arrays[1], encoding.shape)
+        if isinstance(encoding, Quantized):
+            return DequantizedArray(encoding, self.arrays)
         return self.arrays[0]
 
     @property
@@ -41,10 +45,15 @@ class TensorData(NamedTuple):
     def nbytes(self) -> int:
         return sum([array.nbytes for array in self.arrays])
 
+    @property
+    def raw_bytes(self) -> int:
+        """The size before compression and quantization."""
+        return self.dense().nbytes if isinstance(self.kind.encoding, Quantized) else self.nbytes
+
     def is_consistent(self) -> bool:
         """Whether the arrays are those that the encoding needs."""
         encoding, first = self.kind.encoding, self.arrays[0]
-        if isinstance(encoding, Packed | SparseCoo) and not within_limits(encoding.shape):
+        if isinstance(encoding, Packed | SparseCoo | Quantized) and not within_limits(encoding.shape):
             return False
         if isinstance(encoding, Packed):
             bits = DTYPES[encoding.dtype].bits if encoding.dtype in DTYPES else 8
@@ -54,4 +63,13 @@ class TensorData(NamedTuple):
                 return False
             sparse_axes, count = first.shape
             return self.arrays[1].shape == (count, *encoding.shape[sparse_axes:])
+        if isinstance(encoding, Quantized):
+            dtype, groups = DTYPES.get(encoding.dtype), (ceil_div(math.prod(encoding.shape), encoding.group),)
+            wanted = [
+                ("uint8", (packed_bytes(encoding.shape, encoding.bits),)),
+                (encoding.scale_dtype, groups),
+                ("uint8", groups),
+            ]
+            sound = dtype is not None and dtype.kind == "float" and dtype.bits >= 8 and encoding.bits in (2, 4, 8)
+            return sound and [(array.dtype.name, array.shape) for array in self.arrays] == wanted
         return encoding is None or (first.dtype.name == "uint32" and len(first.shape) > 0)

@@ -37,6 +37,7 @@ def info(path: SourcePath, base: BasePath = None, as_json: AsJson = False) -> No
         ("raw size", size(raw)),
         ("stored size", f"{size(stored)} ({share(stored, raw)} of raw)"),
     ]
+    rows += [("lossy", f"{steps} ({counted(n, 'tensor')})") for steps, n in summary["tensors_by_lossy_steps"].items()]
     for kind, sizes in summary.get("delta", {}).items():
         raw_part = f"{size(sizes['raw_bytes'])} ({share(sizes['raw_bytes'], raw)})"
         rows.append((kind, f"{raw_part} stored in {size(sizes['stored_bytes'])}"))
@@ -55,11 +56,15 @@ def ls(
     select: Select = None,
     tree: Annotated[bool, typer.Option("--tree", help="Group the names at each '/' and '.', with totals.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, help="Show the tree down to this level.")] = None,
+    sparsity: Annotated[
+        bool, typer.Option("--sparsity", help="Read the tensors, and show their share of zeros.")
+    ] = False,
+    base: BasePath = None,
     as_json: AsJson = False,
 ) -> None:
     """List the tensors with their types, shapes and sizes."""
-    with open_whole(path, "numpy", None, require_base=False) as checkpoint:
-        tensors = tensor_summaries(picked(checkpoint, prefix, select or None))
+    with open_whole(path, "numpy", base, require_base=sparsity) as checkpoint:
+        tensors = tensor_summaries(picked(checkpoint, prefix, select or None), sparsity)
     if as_json:
         print_json(tensors)
         return
@@ -67,24 +72,28 @@ def ls(
         rows = list(_tree_rows([(tensor.name, tensor) for tensor in tensors], 0, depth or _DEEPEST))
     else:
         rows = [_tensor_row(show_name(tensor.name), tensor) for tensor in tensors]
-    print_table(rows, "<<<>>>", ("name", "type", "shape", "parameters", "raw", "stored"))
-    parameters, raw, stored = _totals(tensors)
-    say(f"{counted(len(tensors), 'tensor')}, {parameters} parameters, {raw} raw, {stored} stored")
+    columns = 7 if sparsity else 6
+    heading = ("name", "type", "shape", "parameters", "raw", "stored", "zeros")
+    print_table([row[:columns] for row in rows], "<<<>>>>"[:columns], heading[:columns])
+    parameters, raw, stored, zeros = _totals(tensors)
+    totals = f"{counted(len(tensors), 'tensor')}, {parameters} parameters, {raw} raw, {stored} stored"
+    say(f"{totals}, {zeros} zeros" if sparsity else totals)
 
 
-def _totals(tensors: Sequence[TensorSummary]) -> tuple[str, str, str]:
+def _totals(tensors: Sequence[TensorSummary]) -> tuple[str, str, str, str]:
     distinct = [tensor for tensor in tensors if tensor.tied_to is None]
     return (
         f"{sum(tensor.parameters for tensor in distinct):,}",
         size(sum(tensor.raw_bytes for tensor in distinct)),
         size(sum(tensor.stored_bytes for tensor in distinct)),
+        share(sum((t.sparsity or 0) * t.parameters for t in distinct), sum(t.parameters for t in distinct)),
     )
 
 
 def _tensor_row(label: str, tensor: TensorSummary) -> tuple[str, ...]:
-    dtype = tensor.dtype + {"coo": " sparse", "key": " key"}.get(tensor.encoding, "")
+    dtype = tensor.dtype + {"coo": " sparse", "key": " key", "quantized": " quantized"}.get(tensor.encoding, "")
     if tensor.tied_to is not None:
-        return f"{label} -> {tensor.tied_to}", dtype, str(list(tensor.shape)), "", "", "tied"
+        return f"{label} -> {tensor.tied_to}", dtype, str(list(tensor.shape)), "", "", "tied", ""
     return label, dtype, str(list(tensor.shape)), *_totals([tensor])
 
 

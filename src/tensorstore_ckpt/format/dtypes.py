@@ -71,7 +71,7 @@ DTYPES = {
     )
 }
 
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SHORT_NAMES = {"fp8": "float8_e4m3fn", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _from_numpy: dict[np.dtype[Any], DType | None] = {}
 
 

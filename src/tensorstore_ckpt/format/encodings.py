@@ -52,7 +52,24 @@ class RandomKey(_Encoding, tag="key", frozen=True):
         return f"key:{self.impl}"
 
 
-Encoding: TypeAlias = Packed | SparseCoo | RandomKey
+class Quantized(_Encoding, tag="quantized", frozen=True):
+    """Codes, with a scale and a zero point for each `group` consecutive elements."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ("/codes", "/scales", "/zero_points")
+    dtype: str
+    shape: Dimensions
+    bits: Annotated[int, msgspec.Meta(ge=2, le=8)]
+    group: Annotated[int, msgspec.Meta(ge=1, le=2**53)]
+
+    @property
+    def scale_dtype(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def identity(self) -> str:
+        return f"quantized:{self.dtype}:{dimensions_text(self.shape)}:{self.bits}:{self.group}"
+
+
+Encoding: TypeAlias = Packed | SparseCoo | RandomKey | Quantized
 
 
 class Kind(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,6 +77,8 @@ class Kind(msgspec.Struct, frozen=True, omit_defaults=True):
 
     framework: FrameworkName
     encoding: Encoding | None = None
+    # The steps that have changed its values, in words.
+    lossy: tuple[str, ...] = ()
 
     @property
     def suffixes(self) -> tuple[str, ...]:

@@ -18,7 +18,8 @@ from .table import PAGE_ROWS
 
 FORMAT_VERSION = 1
 DELTA_FEATURE = "delta"
-KNOWN_FEATURES = frozenset({DELTA_FEATURE})
+QUANTIZED_FEATURE = "quantized"
+KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE})
 
 # The checksum comes first and covers all that follows it.
 MANIFEST_START = b'{"crc32c":"'

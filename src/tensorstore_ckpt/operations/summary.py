@@ -31,14 +31,17 @@ class TensorSummary:
     encoding: str
     # The first name of the same tensor. Totals count only that one.
     tied_to: str | None
+    lossy: tuple[str, ...]
+    # The fraction of zeros, if it was asked for.
+    sparsity: float | None
 
 
-def tensor_summaries(checkpoint: Checkpoint) -> list[TensorSummary]:
+def tensor_summaries(checkpoint: Checkpoint, sparsity: bool = False) -> list[TensorSummary]:
     summaries = []
     originals: dict[Hashable, str] = {}
     for name, tensor in checkpoint.items():
         data = tensor._data
-        main, encoding = data.arrays[-1], data.kind.encoding
+        main, encoding = max(data.arrays, key=lambda array: array.nbytes), data.kind.encoding
         original = name if data.identity is None else originals.setdefault(data.identity, name)
         summaries.append(
             TensorSummary(
@@ -53,6 +56,8 @@ def tensor_summaries(checkpoint: Checkpoint) -> list[TensorSummary]:
                 framework=data.kind.framework,
                 encoding=str(encoding.__struct_config__.tag) if encoding else "plain",
                 tied_to=None if original == name else original,
+                lossy=data.kind.lossy,
+                sparsity=tensor.sparsity() if sparsity else None,
             )
         )
     return summaries
@@ -76,6 +81,7 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": by_type.total(),
         "parameters_by_dtype": dict(by_type.most_common()),
         "tensors_by_codec": dict(Counter(tensor.codec for tensor in distinct).most_common()),
+        "tensors_by_lossy_steps": dict(Counter(", then ".join(t.lossy) for t in distinct if t.lossy).most_common()),
         "raw_bytes": sum(tensor.raw_bytes for tensor in distinct),
         "stored_bytes": source.stored_bytes(),
         "metadata": checkpoint.metadata,

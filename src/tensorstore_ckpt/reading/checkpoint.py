@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from ..caching import cached_property
-from ..errors import MissingNameError, UsageError, suggestion
+from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
 from ..format.tree import TensorRef, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
+from ..lossy.source import LossySource, overflow_complaints
 from ..progress import ProgressArgument
+from ..rules import RuleList, Rules
 from ..sources.base import Source
+from .cache import CacheStats, ChunkCache
 from .engine import Request, read_tensors
 from .live import LiveSource
 from .locations import Location, is_location
@@ -28,7 +33,15 @@ class Checkpoint(Mapping[str, Tensor]):
     It serves many threads, survives `fork`, and pickles as a reference to the version that it opened.
     """
 
-    def __init__(self, source: Source, framework: str | None, view: Any = None, owner: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source,
+        framework: str | None,
+        view: Any = None,
+        owner: bool = True,
+        cache: ChunkCache | None = None,
+    ) -> None:
+        self._cache = cache
         self._source = source
         self._framework = framework
         # A one-element list with the tree that `prefix` and `rename` left, or None for the whole source.
@@ -47,8 +60,18 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def tree(self) -> Any:
         """The saved state, with its plain values and with lazy tensors."""
-        source, framework = self._source, self._framework
-        return replace_refs(self._refs(), lambda keys, ref: Tensor(source, ref.index, tensor_name(keys), framework))
+        return replace_refs(self._refs(), lambda keys, ref: self._tensor(ref.index, tensor_name(keys)))
+
+    def _tensor(self, index: int, name: str) -> Tensor:
+        return Tensor(self._source, index, name, self._framework, self._cache)
+
+    def _as_source(self) -> Source:
+        """What this view shows, under the names that it gives."""
+        return (
+            self._source
+            if self._view is None
+            else LiveSource(replace_refs(self._refs(), lambda _, ref: self._tensor(ref.index, "")))
+        )
 
     def _refs(self) -> Any:
         return self._source.tree() if self._view is None else self._view[0]
@@ -63,7 +86,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if name not in self._indexes:
             hint = suggestion(str(name), self._indexes, "List the names with keys() or `tsckpt ls`.")
             raise MissingNameError(f"{self._source.label!r} has no tensor {name!r}. {hint}")
-        return Tensor(self._source, self._indexes[name], name, self._framework)
+        return self._tensor(self._indexes[name], name)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self._indexes else default  # Skips the search for close matches.
@@ -95,6 +118,10 @@ class Checkpoint(Mapping[str, Tensor]):
         requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]
         return read_tensors(requests, threads, progress, "Reading")
 
+    def cache_stats(self) -> CacheStats:
+        """What the cache of `open(cache_bytes=)` has done in this process."""
+        return self._cache.stats() if self._cache else CacheStats()
+
     def zarr_store(self) -> Any:
         """A read-only zarr-python store with each tensor as a plain array, read lazily and checked as ever."""
         from .zarr_view import CheckpointStore
@@ -103,6 +130,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Release the files. Arrays that were read or mapped stay valid."""
+        if self._cache:
+            self._cache.clear()
         if self._owner:
             self._source.close()
 
@@ -113,7 +142,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self._source, self._framework, self._view)
+        return Checkpoint, (self._source, self._framework, self._view, True, self._cache)
 
     def __copy__(self) -> Checkpoint:
         return Checkpoint(self._source, self._framework, self._view, owner=False)
@@ -132,16 +161,20 @@ def open(
     prefix: str | None = None,
     rename: Rename | None = None,
     base: Any = None,
+    cache_bytes: int = 0,
 ) -> Checkpoint:
     """Open a checkpoint, with no read of tensor data.
 
     `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
     `rename`, a function or a mapping of old names to new ones, is applied after it and makes the tree flat.
     `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
+    With `cache_bytes`, up to that many bytes of decoded chunks are kept for later reads of tensors and slices.
     """
     if framework is not None:
         framework_named(framework)
+    cache = ChunkCache(cache_bytes) if cache_bytes != 0 else None
     checkpoint = open_whole(path, framework, base)
+    checkpoint._cache = cache
     if prefix is None and rename is None:
         return checkpoint
     try:
@@ -201,3 +234,18 @@ def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[st
 def as_tree(state: Any) -> Any:
     """An open checkpoint stands for the state that it holds."""
     return state.tree if isinstance(state, Checkpoint) else state
+
+
+@contextmanager
+def with_rules(checkpoint: Checkpoint, rules: Rules, threads: int | None = None) -> Iterator[Checkpoint]:
+    """A view with the lossy steps of `rules` applied. A clean exit warns of overflow and of rules with no effect."""
+    listed = RuleList(rules)
+    if not listed:
+        yield checkpoint
+        return
+    source = LossySource(checkpoint._as_source(), listed, threads)
+    with Checkpoint(source, checkpoint._framework) as view:
+        view.metadata = checkpoint.metadata
+        yield view
+    for complaint in listed.complaints() + overflow_complaints(source.losses):
+        warnings.warn(complaint, CheckpointWarning, stacklevel=4)

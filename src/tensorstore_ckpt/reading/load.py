@@ -12,9 +12,9 @@ from ..format.encodings import Packed, RandomKey
 from ..format.tree import Keys, TensorRef, tensor_name
 from ..frameworks.registry import framework_named, framework_of
 from ..progress import ProgressArgument
-from .checkpoint import AnySource, open
+from ..rules import Rules
+from .checkpoint import AnySource, open, picked, with_rules
 from .engine import Request, read_tensors
-from .narrowing import narrow
 from .template import check_shape, restore
 from .tensor import recipe_for
 
@@ -34,6 +34,7 @@ def load(
     like: Any = None,
     mmap: bool = False,
     base: Any = None,
+    rules: Rules = (),
     threads: int | None = None,
     progress: ProgressArgument = None,
 ) -> Any:
@@ -43,12 +44,14 @@ def load(
     `dtype` casts floating tensors with at least one axis. `prefix` picks a subtree, and `select` then keeps the tensors
     that match any of its patterns. `like` is a template whose NamedTuples, dataclasses and devices the result takes.
     With `mmap`, uncompressed tensors are copy-on-write views of the file and skip the checksums.
-    `base` is as in `open`.
+    `base` is as in `open`. The lossy options of `rules` apply as in `save`.
     """
     target = cast_target(dtype)
-    with open(path, framework, base=base) as checkpoint:
-        source = checkpoint._source
-        tree = narrow(checkpoint._refs(), source.label, prefix, select)
+    with (
+        open(path, framework, base=base) as whole,
+        with_rules(picked(whole, prefix, select), rules, threads) as checkpoint,
+    ):
+        source, tree = checkpoint._source, checkpoint._refs()
         requests: list[Request] = []
         # For each leaf in turn, the request that fills it. Tied leaves share one.
         places: list[int] = []

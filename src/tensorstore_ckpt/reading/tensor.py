@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from ..arrays.allocation import allocate
 from ..arrays.array import Array, part
 from ..arrays.cast import cast
 from ..arrays.indexing import Selection
+from ..arrays.quantized import DequantizedArray
 from ..arrays.tensor_data import TensorData
 from ..caching import cached_property
 from ..errors import UnsupportedError, UsageError, naming_tensor
-from ..format.dtypes import DType, NDArray, cast_target
+from ..format.dtypes import DTYPES, DType, NDArray, cast_target
+from ..format.encodings import Quantized
 from ..frameworks.base import Framework, Recipe
 from ..frameworks.registry import framework_named, framework_of
 from ..parallel import Workers
 from ..sources.base import Source
+from .cache import CachedArray, ChunkCache
 from .delta_array import DeltaArray
 from .engine import Request, read_tensors
 from .stored_array import StoredArray
@@ -32,10 +36,23 @@ def recipe_for(name: str, data: TensorData, framework: Framework, dtype: DType |
         raise naming_tensor(error, "read", name) from None
 
 
+class QuantizedParts(NamedTuple):
+    """Element `i` in C order is `(codes[i] - zero_points[g]) * scales[g]`, where `g = i // group_size`."""
+
+    codes: Any
+    scales: Any
+    zero_points: Any
+    bits: int
+    group_size: int
+
+
 class Tensor:
     """A tensor in an open checkpoint. Indexing it reads the chunks that the index touches, and no others."""
 
-    def __init__(self, source: Source, index: int, name: str, framework: str | None) -> None:
+    def __init__(
+        self, source: Source, index: int, name: str, framework: str | None, cache: ChunkCache | None = None
+    ) -> None:
+        self._cache = cache
         self.name = name
         self._source = source
         self._index = index
@@ -72,8 +89,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """The size before compression."""
-        return self._data.nbytes
+        """The size before compression and quantization."""
+        return self._data.raw_bytes
 
     @property
     def stored_bytes(self) -> int:
@@ -87,16 +104,41 @@ class Tensor:
         target = cast_target(dtype)
         if out is not None:
             return self._read_into(index, out, target)
-        if index is Ellipsis:
+        if index is Ellipsis and (self._cache is None or self._data.kind.encoding):
             request = Request(self.name, recipe_for(self.name, self._data, self._framework, target))
             ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), None, "Reading")
             return value
-        array = cast(self._data.dense(), target)
+        array = cast(self._elements(), target)
         selection = Selection(index, array.shape)
         values = allocate(selection.shape, array.dtype)
         _fill(selection, array, values)
         value = self._wrap(values, array.dtype)
         return value[()] if selection.is_scalar and isinstance(value, np.ndarray) else value
+
+    def _elements(self) -> Array:
+        array = self._data.dense()
+        return CachedArray(self._cache, self._data.identity or self._index, array) if self._cache else array
+
+    def quantized(self) -> QuantizedParts:
+        """A quantized tensor as it is stored, with one code in each byte."""
+        array, encoding = self._data.dense(), self._data.kind.encoding
+        if not isinstance(array, DequantizedArray) or not isinstance(encoding, Quantized):
+            raise UsageError(f"{self.name!r} is not quantized. Read it with [...], or save it with Rule(bits=).")
+        codes = self._wrap(array.codes.values().reshape(self.shape), DTYPES["uint8"])
+        scales, zero_points = (self._wrap(stored.values(), stored.dtype) for stored in self._data.arrays[1:])
+        return QuantizedParts(codes, scales, zero_points, encoding.bits, encoding.group)
+
+    def sparsity(self) -> float:
+        """The fraction of the elements that are zero. It reads the tensor a chunk at a time."""
+        array = self._data.dense()
+
+        def zeros(index: int) -> int:
+            values = array.chunk_values(index).view(array.dtype.numpy)
+            return values.size - int(np.count_nonzero(values.astype(bool)))
+
+        with Workers(_threads_for(array)) as workers:
+            counts = workers.map((partial(zeros, index), array.chunk_bytes) for index in range(array.grid.count))
+            return sum(counts) / max(1, self.size)
 
     def _read_into(self, index: Any, out: Any, target: DType | None) -> Any:
         framework = framework_of(out)
@@ -106,7 +148,7 @@ class Tensor:
             memory, wanted = framework.writable(out), framework.capture(out)
         except UnsupportedError as error:
             raise UsageError(f"Cannot read {self.name!r} into out: {error}") from None
-        array = cast(self._data.dense(), target)
+        array = cast(self._elements(), target)
         selection = Selection(index, array.shape)
         if (wanted.shape, wanted.dtype) != (selection.shape, array.dtype):
             raise UsageError(
@@ -132,7 +174,7 @@ class Tensor:
     def _why_unmappable(self) -> str:
         array = self._data.dense()
         if array is not self._data.arrays[0]:
-            return "it is sparse or packed, so its bytes are not its elements. Read it with [...]."
+            return "it is sparse, packed or quantized, so its bytes are not its elements. Read it with [...]."
         if isinstance(array, DeltaArray):
             return "it differs from its base, or the base is not mappable. Use `convert` with codec='none' and no base."
         if not array.grid.contiguous:
@@ -164,7 +206,7 @@ class Tensor:
         return np.asarray(Tensor(self._source, self._index, self.name, "numpy").read(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self._source, self._index, self.name, self._framework_name)
+        return Tensor, (self._source, self._index, self.name, self._framework_name, self._cache)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self._data.dtype.name} {self.shape}>"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..arrays.tensor_data import TensorData
@@ -61,3 +61,12 @@ class Source(ABC):
         if self.reopen is None:
             raise UnsupportedError(f"{self.label!r} cannot be sent to another process. Save it and send the path.")
         return self.reopen
+
+
+def tied_names(source: Source) -> list[tuple[list[str], TensorData]]:
+    """Each distinct tensor, with all its names."""
+    distinct: dict[Hashable, tuple[list[str], TensorData]] = {}
+    for index, name in enumerate(source.names):
+        data = source.tensor(index)
+        distinct.setdefault(data.identity or index, ([], data))[0].append(name)
+    return list(distinct.values())

@@ -57,7 +57,7 @@ class PlainZarrSource(GroupSource):
             branch = {key: self._node(child, f"{name}/{key}" if name else key) for key, child in members}
             return {key: child for key, child in branch.items() if child is not None}
         coding = {key: value for key, value in node.metadata.to_dict().items() if key in _CODEC_FIELDS}
-        if "pickle" in repr(coding).lower():
+        if "pickle" in repr(coding).lower():  # Not every release of zarr-python refuses it by itself.
             raise UnsupportedError(
                 f"{self.label!r} stores {name!r} as a pickle, which could run code. Remove that array."
             )

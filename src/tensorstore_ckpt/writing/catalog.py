@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
-from ..format.encodings import Kind
+from ..format.encodings import Kind, Quantized
 from ..format.identity import array_hash, checkpoint_id
 from ..format.layout import Layout
 from ..format.manifest import (
     DELTA_FEATURE,
     FORMAT_VERSION,
+    QUANTIZED_FEATURE,
     ArrayColumns,
     BaseReference,
     EscapedText,
@@ -67,7 +68,8 @@ class Catalog:
         return Manifest(
             format="tensorstore_ckpt",
             version=FORMAT_VERSION,
-            features=[DELTA_FEATURE] if is_delta else [],
+            features=[DELTA_FEATURE] * is_delta
+            + [QUANTIZED_FEATURE] * any(isinstance(kind.encoding, Quantized) for kind in kinds),
             id=checkpoint_id(
                 (name, kind.encoding, self._hashes[first : first + len(kind.suffixes)])
                 for name, (kind, first) in self._tensors.items()

@@ -13,7 +13,7 @@ from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import NDArray, as_bytes
 from ..format.grid import Box, flat_index
 from ..format.table import RESIDUAL, SAME, WHOLE
-from ..rules import Choice
+from .choices import Choice
 
 # A residual must save this share over the chunk itself, to be worth needing the base.
 _MIN_GAIN = 0.02

@@ -20,6 +20,10 @@ _WINDOW_BYTES = 4 << 20
 _WINDOW_CHUNKS = 64
 
 
+def window_bytes(threads: int) -> int:
+    return _WINDOW_BYTES * threads
+
+
 class _InFlight(NamedTuple):
     encoder: ArrayEncoder
     path: str
@@ -48,13 +52,13 @@ class Pipeline:
             self._in_flight.append(_InFlight(encoder, path, 0, None))
         for index in range(layout.grid.count):
             while len(self._in_flight) > _WINDOW_CHUNKS * threads or (
-                self._in_flight_bytes > _WINDOW_BYTES * threads and len(self._in_flight) > threads
+                self._in_flight_bytes > window_bytes(threads) and len(self._in_flight) > threads
             ):
                 self._write_next()
             task = self._workers.submit(partial(encoder.encode, index), chunk_bytes)
             self._in_flight.append(_InFlight(encoder, path, index, task))
             self._in_flight_bytes += chunk_bytes
-        if encoder.holds_copies and layout.nbytes > _WINDOW_BYTES * threads:
+        if encoder.holds_copies and layout.nbytes > window_bytes(threads):
             self.drain()  # Frees this copy before the next one is made.
 
     def drain(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..progress import ProgressArgument
-from ..rules import Rule
+from ..rules import Rules
 from .session import SaveReport, Session
 from .target import Target
 
@@ -21,7 +21,7 @@ def save(
     level: int | None = None,
     chunk_size: int | None = None,
     base: Any = None,
-    rules: Iterable[Rule] | Rule = (),
+    rules: Rules = (),
     container: str | None = None,
     threads: int | None = None,
     progress: ProgressArgument = None,

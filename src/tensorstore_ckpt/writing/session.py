@@ -6,8 +6,8 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,13 +18,16 @@ from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import TreeEncoder
+from ..lossy.source import LossySource, overflow_complaints
+from ..lossy.transform import TensorLoss
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import as_tree
 from ..reading.live import LiveSource
-from ..rules import Chooser, Rule
-from ..sources.base import Source
+from ..rules import Rule, RuleList, Rules
+from ..sources.base import Source, tied_names
 from .catalog import Catalog
+from .choices import Chooser
 from .delta import Base
 from .encoder import ArrayPlan
 from .pipeline import Pipeline
@@ -36,6 +39,7 @@ class SaveReport:
     """What a save wrote. Tied tensors count once in `raw_bytes`; `stored_bytes` is the whole checkpoint.
 
     Of a delta's raw bytes, `same_bytes` were as in the base, and `residual_bytes` were stored as differences from it.
+    `losses` has the error of each tensor that a lossy rule changed.
     """
 
     id: str
@@ -45,12 +49,15 @@ class SaveReport:
     seconds: float
     same_bytes: int = 0
     residual_bytes: int = 0
+    losses: dict[str, TensorLoss] = field(default_factory=dict, repr=False, hash=False)
 
 
 class TensorPlan(NamedTuple):
     name: str
     kind: Kind
     arrays: list[ArrayPlan]
+    # Before any lossy step.
+    raw_bytes: int
     # The earlier tensor that this one is tied to, in which case it has no arrays.
     original: str | None = None
 
@@ -71,7 +78,7 @@ class Session:
         level: int | None,
         chunk_size: int | None,
         base: Any,
-        rules: Iterable[Rule] | Rule,
+        rules: Rules,
         container: str | None,
         threads: int | None,
         progress: ProgressArgument,
@@ -82,31 +89,32 @@ class Session:
         if not isinstance(metadata, Mapping | None):
             raise UsageError(f"metadata must be a dict, not a {type(metadata).__name__}.")
         self._metadata = msgspec.Raw(msgspec.json.encode(TreeEncoder("metadata").encode(dict(metadata or {}))))
-        self._chooser = Chooser(codec, level, chunk_size, rules, self._container.stored_codec)
+        self._rules = RuleList(rules)
+        self._lossy: LossySource | None = None
+        self._losses: dict[str, TensorLoss] = {}
+        self._raw_bytes = 0
+        self._chooser = Chooser(codec, level, chunk_size, self._container.stored_codec)
         self._workers = Workers(threads)
         self._progress = Progress(progress, "Saving")
         self._catalog = Catalog()
         self._pipeline = Pipeline(self._container, self._catalog, self._workers, self._progress)
         self._base = None if base is None else Base(base, self._container.path)
 
-    def plan(self, source: Source) -> list[TensorPlan]:
-        """Decide how each tensor is stored. It writes nothing, so a refusal costs nothing."""
-        tensors = [(name, source.tensor(index)) for index, name in enumerate(source.names)]
-        tied: dict[Hashable, list[str]] = {}
-        for name, data in tensors:
-            tied.setdefault(data.identity or name, []).append(name)
-        plans = []
-        for name, data in tensors:
-            names = tied[data.identity or name]
-            if names[0] == name:
-                plans.append(TensorPlan(name, data.kind, self._plan_arrays(names, data)))
-            else:
-                plans.append(TensorPlan(name, data.kind, [], names[0]))
-        return plans
+    def plan(self, source: Source, whole: bool = True) -> list[TensorPlan]:
+        """Decide how each tensor is stored. It writes nothing. `whole` says that no other tensors will follow."""
+        tensors = originals = tied_names(source)
+        if self._rules.lossy:
+            self._lossy = LossySource(source, self._rules, self._workers.threads, whole)
+            tensors = tied_names(self._lossy)
+        plans = {}
+        for (names, data), (_, original) in zip(tensors, originals, strict=True):
+            arrays = self._plan_arrays(names, data, self._rules.rule_for(names, original))
+            plans[names[0]] = TensorPlan(names[0], data.kind, arrays, original.raw_bytes)
+            plans |= {name: TensorPlan(name, data.kind, [], 0, names[0]) for name in names[1:]}
+        return [plans[name] for name in source.names]
 
-    def _plan_arrays(self, names: list[str], data: TensorData) -> list[ArrayPlan]:
+    def _plan_arrays(self, names: list[str], data: TensorData, rule: Rule | None) -> list[ArrayPlan]:
         name, encoding = names[0], data.kind.encoding
-        rule = self._chooser.rule_for(names, None if encoding else len(data.arrays[0].shape))
         attributes = {"dtype": encoding.dtype, "shape": encoding.shape} if isinstance(encoding, Packed) else {}
         match = self._base.match(names, data) if self._base and data.nbytes else None
         base_name, bases = match or (None, (None,) * len(data.arrays))
@@ -126,6 +134,11 @@ class Session:
             return
         for array, path in zip(plan.arrays, self._catalog.add_tensor(plan.name, plan.kind), strict=True):
             self._pipeline.add(array, path, copy)
+        self._raw_bytes += plan.raw_bytes
+        if self._lossy:
+            self._lossy.close()
+            if plan.name in self._lossy.losses:
+                self._losses[plan.name] = self._lossy.losses[plan.name]
 
     def tie(self, name: str, original: str) -> None:
         self._catalog.add_tie(name, original)
@@ -145,7 +158,9 @@ class Session:
         self._progress.close()
         seconds, raw = time.perf_counter() - self._start, self._pipeline.raw_bytes
         tensors = len(manifest.tensors.name)
-        return SaveReport(manifest.id, tensors, raw.total(), stored_bytes, seconds, raw[SAME], raw[RESIDUAL])
+        return SaveReport(
+            manifest.id, tensors, self._raw_bytes, stored_bytes, seconds, raw[SAME], raw[RESIDUAL], self._losses
+        )
 
     def save(self, state: Any) -> SaveReport:
         """Write and commit a whole state, then close."""
@@ -159,9 +174,11 @@ class Session:
 
     def warn(self, report: SaveReport, about_base: bool = True) -> None:
         """Tell the caller's caller of options that had little or no effect."""
-        complaints = self._chooser.complaints()
+        complaints = self._rules.complaints() + overflow_complaints(report.losses)
         if self._base and about_base:
-            complaints += self._base.complaints(report.same_bytes + report.residual_bytes, report.raw_bytes)
+            complaints += self._base.complaints(
+                report.same_bytes + report.residual_bytes, self._pipeline.raw_bytes.total()
+            )
         for complaint in complaints:
             warnings.warn(complaint, CheckpointWarning, stacklevel=3)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import MissingNameError, UsageError, suggestion
@@ -14,7 +14,7 @@ from ..format.tree_json import TreeEncoder
 from ..progress import ProgressArgument
 from ..reading.checkpoint import as_tree
 from ..reading.live import LiveSource, name_clash
-from ..rules import Rule
+from ..rules import Rules
 from .session import SaveReport, Session
 from .target import Target
 
@@ -37,7 +37,7 @@ class Writer:
         level: int | None = None,
         chunk_size: int | None = None,
         base: Any = None,
-        rules: Iterable[Rule] | Rule = (),
+        rules: Rules = (),
         container: str | None = None,
         threads: int | None = None,
         progress: ProgressArgument = None,
@@ -69,7 +69,7 @@ class Writer:
         with self._adding(name) as key:
             source = LiveSource(as_tree(value), (key,), len(self._tensors))
             self._check_names(source.keys)
-            plans = self._session.plan(source)
+            plans = self._session.plan(source, whole=False)
             copy = sum(plan.nbytes for plan in plans) <= _COPY_BYTES
             with self._ending_on_error():
                 for plan in plans:

@@ -1,0 +1,1 @@
+"""Casting, quantization and pruning. None of it happens unless a rule asks for it."""

@@ -1,0 +1,134 @@
+"""A source as it is after the lossy steps of some rules. Each tensor is computed when it is first read."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from ..arrays.array import Array
+from ..arrays.deferred import DeferredArray
+from ..arrays.tensor_data import TensorData
+from ..errors import UnsupportedError, UsageError, naming_tensor
+from ..format.dtypes import NDArray, cast_target
+from ..format.encodings import Kind, Quantized
+from ..parallel import Workers
+from ..rules import Rule, RuleList
+from ..sources.base import Source, tied_names
+from .pruning import Cut, find_cut
+from .transform import Steps, TensorLoss, transform
+
+_DEFAULT_GROUP = 64
+
+
+def _can_change(data: TensorData) -> bool:
+    """Integers, booleans, complex numbers, 0-d counters, sparse and packed tensors are left alone."""
+    dense = data.kind.encoding is None or isinstance(data.kind.encoding, Quantized)
+    return (
+        dense
+        and data.dtype.kind == "float"
+        and data.dtype.name != "float8_e8m0fnu"
+        and bool(data.shape and data.nbytes)
+    )
+
+
+class LossySource(Source):
+    def __init__(self, source: Source, rules: RuleList, threads: int | None = None, whole: bool = True) -> None:
+        """`whole` says that `source` is all of the state, and not one part that a Writer was given."""
+        self.format, self.label, self.names = source.format, source.label, source.names
+        # By the first name of each tensor that has been computed.
+        self.losses: dict[str, TensorLoss] = {}
+        self._source = source
+        self._threads = threads
+        self._lock = threading.Lock()
+        # Only the latest tensor is kept.
+        self._computed: tuple[str, list[NDArray]] | None = None
+        self._model_cuts: dict[Rule, Cut] = {}
+        self._members: dict[Rule, list[Array]] = {}
+        self._changed: dict[str, TensorData] = {}
+        for names, data in tied_names(source):
+            rule = rules.rule_for(names, data)
+            if rule is None or not rule.lossy or not _can_change(data):
+                continue
+            if rule.prune_scope == "model" and not whole:
+                raise UsageError(
+                    "A Writer cannot prune over the whole model, which it never sees. Use save or convert."
+                )
+            rules.mark_effective(rule)
+            self._members.setdefault(rule, []).append(data.dense())
+            self._changed |= dict.fromkeys(names, self._describe(names[0], data, rule))
+
+    def _describe(self, name: str, data: TensorData, rule: Rule) -> TensorData:
+        dtype, shape, quantized = cast_target(rule.dtype) or data.dtype, data.shape, None
+        notes = []
+        if rule.prune is not None:
+            notes.append(f"pruned to {rule.prune:g} of the {rule.prune_scope}")
+        if rule.prune_below is not None:
+            notes.append(f"pruned below {rule.prune_below:g}")
+        if dtype is not data.dtype:
+            notes.append(f"cast from {data.dtype.name}")
+        if rule.bits is not None:
+            per_channel = math.prod(shape[1:] or shape)
+            group = per_channel if rule.group_size == "channel" else int(rule.group_size or _DEFAULT_GROUP)
+            quantized = Quantized(dtype.name, shape, rule.bits, min(group, math.prod(shape)))
+            if quantized != data.kind.encoding or notes:
+                notes.append(f"quantized to {rule.bits} bits")
+        if not notes:
+            return data
+        steps = Steps(dtype, quantized, None, rule.prune_below)
+        arrays = tuple(
+            DeferredArray(partial(self._fetch, name, data, rule, steps, place), array_shape, array_dtype)
+            for place, (array_shape, array_dtype) in enumerate(steps.stored_arrays(shape))
+        )
+        identity: Hashable = (id(self), name)
+        return TensorData(Kind(data.kind.framework, quantized, (*data.kind.lossy, *notes)), arrays, identity)
+
+    def _fetch(self, name: str, data: TensorData, rule: Rule, steps: Steps, place: int) -> NDArray:
+        with self._lock:
+            if self._computed is None or self._computed[0] != name:
+                self._computed = None
+                with Workers(self._threads) as workers:
+                    array = data.dense().resident()
+                    steps = steps._replace(cut=self._cut(array, rule, workers))
+                    try:
+                        outputs, self.losses[name] = transform(array, steps, workers)
+                    except UnsupportedError as error:
+                        raise naming_tensor(error, "quantize", name) from None
+                self._computed = (name, outputs)
+            return self._computed[1][place]
+
+    def _cut(self, array: Array, rule: Rule, workers: Workers) -> Cut | None:
+        if rule.prune is None:
+            return None
+        if rule.prune_scope == "tensor":
+            return find_cut([array], rule.prune, workers)
+        if rule not in self._model_cuts:
+            self._model_cuts[rule] = find_cut(self._members[rule], rule.prune, workers)
+        return self._model_cuts[rule]
+
+    def tensor(self, index: int) -> TensorData:
+        return self._changed.get(self.names[index]) or self._source.tensor(index)
+
+    def tree(self) -> Any:
+        return self._source.tree()
+
+    def stored_bytes(self) -> int:
+        return self._source.stored_bytes()
+
+    def paths(self) -> set[str]:
+        return self._source.paths()
+
+    def close(self) -> None:
+        self._computed = None
+
+
+def overflow_complaints(losses: dict[str, TensorLoss]) -> list[str]:
+    clamped = {name: loss.overflowed for name, loss in losses.items() if loss.overflowed}
+    if not clamped:
+        return []
+    return [
+        f"{sum(clamped.values()):,} values in {list(clamped)[:5]} overflowed their new type, and were clamped to its "
+        "largest. Exclude those tensors from the rule, or cast to a wider type."
+    ]

@@ -1,0 +1,241 @@
+"""`merge_lora`: a base with an adapter's updates added, computed as it is read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...arrays.array import Array
+from ...arrays.cast import cast, convert
+from ...arrays.tensor_data import TensorData
+from ...caching import cached_property
+from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
+from ...format.dtypes import NDArray
+from ...format.encodings import Kind
+from ...format.grid import Box
+from ...format.tree import TensorRef
+from ...reading.checkpoint import AnySource, Checkpoint, open, open_any
+from ...sources.base import Source
+from ...storage.text import read_text
+from .config import CONFIG_NAME, LoraConfig, parse_config
+
+_PEFT_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
+
+
+class _Update(NamedTuple):
+    """`scale * b @ a`, for a weight of the shape (out, in)."""
+
+    a: Array
+    b: Array
+    scale: float
+    embedding: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.b.shape[0], self.a.shape[1]
+
+
+def _doubles(array: Array, box: Box | None = None) -> NDArray:
+    return convert(array.values(box).view(array.dtype.numpy), np.dtype(np.float64))
+
+
+class _MergedArray(Array):
+    """It works in doubles, so that a slice rounds as the whole tensor does, whatever BLAS makes of its shape."""
+
+    def __init__(self, weight: Array, update: _Update, transposed: bool) -> None:
+        self.dtype, self.grid = weight.dtype, weight.grid
+        self._weight = weight
+        self._update = update
+        self._transposed = transposed
+
+    @cached_property
+    def _parts(self) -> tuple[Array, NDArray, NDArray]:
+        a, b = _doubles(self._update.a), _doubles(self._update.b) * self._update.scale
+        return (self._weight.resident(), a.T, b.T) if self._transposed else (self._weight.resident(), b, a)
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        weight, left, right = self._parts
+        merged = _doubles(weight, box) + left[box[0]] @ right[:, box[1]]
+        out[...] = convert(merged, self.dtype.numpy).view(self.dtype.carrier)
+
+
+class _MergedSource(Source):
+    format = "merged"
+
+    def __init__(self, base: Checkpoint, adapter: Checkpoint, config: LoraConfig) -> None:
+        self._owned = (base, adapter)
+        self._base, self._adapter_label = base._as_source(), adapter._source.label
+        self.label = f"{base._source.label} + {self._adapter_label}"
+        self.names = list(self._base.names)
+        self.reopen = (_MergedSource, (base, adapter, config))
+        # Whole tensors from the adapter, by index. They break a tie, as PEFT's modules_to_save does.
+        self._replaced: dict[int, TensorData] = {}
+        # By the identity of the weight. A tied one changes under all its names.
+        self._updates: dict[Hashable, list[tuple[_Update, bool]]] = {}
+        self._endings: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            for cut in re.finditer(r"[/.]", name):
+                self._endings.setdefault(name[cut.end() :], []).append(index)
+        self._add_updates(self._read_adapter(adapter, config), config)
+
+    def _read_adapter(self, adapter: Checkpoint, config: LoraConfig) -> dict[str, _Update]:
+        factors: dict[tuple[str, bool], dict[str, Array]] = {}
+        for key, tensor in adapter.items():
+            name = key.removeprefix(_PEFT_PREFIX)
+            if match := _FACTOR.fullmatch(name):
+                pair = factors.setdefault((match["module"], bool(match["embedding"])), {})
+                pair[match["linear"] or match["embedding"]] = tensor._data.dense()
+            elif "lora_" in name or name == key:
+                raise UnsupportedError(
+                    f"{self._adapter_label!r} has {key!r}, which is no part of a plain LoRA. Merge it with PEFT."
+                )
+            else:
+                self._replace(name.replace(".base_layer.", "."), tensor._data, wrapped=".base_layer." in name)
+        updates = {}
+        for (module, embedding), pair in factors.items():
+            if any(len(factor.shape) != 2 for factor in pair.values()):
+                raise UnsupportedError(
+                    f"The LoRA of {module!r} is for a convolution, which we do not compute. Merge it with PEFT."
+                )
+            if len(pair) != 2 or not pair["A"].shape[0] == pair["B"].shape[1] == config.rank(module) > 0:
+                raise CorruptError(
+                    f"{self._adapter_label!r} lacks two factors of rank {config.rank(module)} for {module!r}. "
+                    f"Check that {CONFIG_NAME} belongs to these weights."
+                )
+            updates[module] = _Update(pair["A"], pair["B"], config.scale(module), embedding)
+        return updates
+
+    def _find(self, name: str) -> int | None:
+        """Names may differ by a leading prefix, but one must be the whole end of the other."""
+        indexes = self._base.indexes
+        if name in indexes:
+            return indexes[name]
+        shorter = [
+            indexes[rest] for cut in re.finditer(r"\.", name) if (rest := name[cut.end() :]) in indexes and "." in rest
+        ]
+        found = self._endings.get(name) or shorter[:1]
+        if len(found) > 1:
+            raise BaseMismatchError(
+                f"{name!r} fits each of {[self.names[n] for n in found[:5]]}. Open the base with prefix=."
+            )
+        return found[0] if found else None
+
+    def _replace(self, name: str, data: TensorData, wrapped: bool) -> None:
+        index = self._find(name)
+        if index is None:  # A new head, or one that was tied and so left out of the base's file.
+            index = len(self.names)
+            self.names.append(name)
+            self._replaced[index] = data
+            return
+        old = self._base.tensor(index)
+        values = cast(data.dense(), old.dtype if old.dtype.kind == "float" else None)
+        new = TensorData(Kind(old.kind.framework), (values,), (id(self), index))
+        # A wrapped layer is the base's own module, so its ties hold.
+        tied = [
+            n
+            for n in range(len(self._base.names))
+            if wrapped and old.identity and self._base.tensor(n).identity == old.identity
+        ]
+        self._replaced |= dict.fromkeys([index, *tied], new)
+
+    def _add_updates(self, updates: dict[str, _Update], config: LoraConfig) -> None:
+        weights = {}
+        for module, update in updates.items():
+            name = f"{module}.weight"
+            index = self.names.index(name) if name in self.names[len(self._base.names) :] else self._find(name)
+            data = None if index is None else self._unmerged(index)
+            if data is None or data.dtype.kind != "float" or data.shape not in (update.shape, update.shape[::-1]):
+                found = "no such tensor" if data is None else f"{data.dtype.name} {data.shape}"
+                raise BaseMismatchError(
+                    f"{self._adapter_label!r} updates {name!r} by a matrix of {update.shape}, but {self._base.label!r} "
+                    f"has {found}. Pass the model that the adapter was trained on."
+                )
+            weights[module] = (data.identity or index, data.shape)
+        # PEFT corrects fan_in_fan_out for each layer but saves it once, so shapes know better, where they can tell.
+        known = {
+            module: weights[module][1] != update.shape
+            for module, update in updates.items()
+            if not update.embedding and update.shape[0] != update.shape[1]
+        }
+        for module, update in updates.items():
+            transposed = update.embedding or (
+                known[module] if module in known else _square_is_transposed(module, known, config)
+            )
+            self._updates.setdefault(weights[module][0], []).append((update, transposed))
+
+    def _unmerged(self, index: int) -> TensorData:
+        return self._replaced.get(index) or self._base.tensor(index)
+
+    def tensor(self, index: int) -> TensorData:
+        data = self._unmerged(index)
+        updates = self._updates.get(data.identity or index)
+        if not updates:
+            return data
+        array = data.dense()
+        for update, transposed in updates:
+            array = _MergedArray(array, update, transposed)
+        return TensorData(
+            Kind(data.kind.framework, None, data.kind.lossy), (array,), (id(self), "merged", data.identity or index)
+        )
+
+    def tree(self) -> Any:
+        tree, first = self._base.tree(), len(self._base.names)
+        if len(self.names) == first:
+            return tree
+        if not isinstance(tree, dict):
+            raise UnsupportedError(
+                f"The adapter adds {self.names[first]!r}, but the base is no mapping. Open it with prefix=."
+            )
+        return tree | {name: TensorRef(index) for index, name in enumerate(self.names[first:], first)}
+
+    def metadata(self) -> dict[Any, Any]:
+        return dict(self._owned[0].metadata)
+
+    def stored_bytes(self) -> int:
+        return sum(checkpoint._source.stored_bytes() for checkpoint in self._owned)
+
+    def paths(self) -> set[str]:
+        return {path for checkpoint in self._owned for path in checkpoint._source.paths()}
+
+    def close(self) -> None:
+        for checkpoint in self._owned:
+            checkpoint.close()
+
+
+def _square_is_transposed(module: str, known: dict[str, bool], config: LoraConfig) -> bool:
+    namesakes = {flipped for other, flipped in known.items() if other.rpartition(".")[2] == module.rpartition(".")[2]}
+    candidates = namesakes or {config.fan_in_fan_out, *known.values()}
+    if len(candidates) > 1:
+        raise UnsupportedError(
+            f"The adapter mixes Linear and Conv1D layers, and does not say which the square {module!r} is. "
+            "Merge it with PEFT."
+        )
+    return candidates.pop()
+
+
+def merge_lora(base: Any, adapter: AnySource, framework: str | None = "numpy") -> Checkpoint:
+    """Open `base` as if the PEFT LoRA `adapter` had been merged into it. Nothing is computed until it is read.
+
+    `base` is any source or a state in memory. `adapter` is an adapter's folder, or a checkpoint converted from one.
+    Pass the result to `convert` or `save` to merge as a stream, or to `load`.
+    """
+    with contextlib.ExitStack() as on_error:
+        weights = on_error.enter_context(open_any(base, "base"))
+        factors = on_error.enter_context(open(adapter))
+        merged = Checkpoint(_MergedSource(weights, factors, _config_of(factors)), framework)
+        on_error.pop_all()
+    return merged
+
+
+def _config_of(adapter: Checkpoint) -> LoraConfig:
+    source = adapter._source
+    path = os.path.join(os.path.dirname(min(source.paths(), default="")), CONFIG_NAME)
+    if not os.path.exists(path):
+        raise MissingFileError(f"{source.label!r} comes with no {CONFIG_NAME}. Pass the adapter's whole folder.")
+    return parse_config(read_text(path), source.label)
