@@ -1,0 +1,126 @@
+import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
+import { basename } from "node:path";
+import { test } from "node:test";
+import { open, Tagged } from "../index.js";
+import { parseExact } from "../lib/exact-json.js";
+import { encodeText } from "../lib/text.js";
+import { cases, casesText, refusal, specFile } from "./support.js";
+
+const LEFT_OUT = { "no locator": /no valid locator/, safetensors: /safetensors is neither/ };
+
+// The message of the check that each invalid file is meant to trip.
+const REASONS = {
+  "newer-version.tsckpt": /version 2/,
+  "unknown-feature.tsckpt": /unknown feature/,
+  "escaping-path.tsckpt": /path .* is not allowed/,
+  "index-out-of-range.tsckpt": /layout index/,
+  "rows-out-of-range.tsckpt": /past the table's end/,
+  "unequal-columns.tsckpt": /columns differ/,
+  "empty-chunks.tsckpt": /chunks do not fit/,
+  "wrong-size.tsckpt": /wrong size/,
+  "wrong-encoding.tsckpt": /does not fit the encoding/,
+  "unknown-tag.tsckpt": /unknown tag/,
+  "repeated-name.tsckpt": /one name/,
+  "sparse-index.tsckpt": /coordinate lies outside/,
+  "manifest-checksum.tsckpt": /manifest fails its checksum/,
+  "table-checksum.tsckpt": /table fails its checksum/,
+  "chunk-checksum.tsckpt": /chunk 0 of \S+ fails its checksum/,
+  "cut.tsckpt": /lost its end/,
+  "missing-object.zarr": /c\.0 is missing/,
+  "missing-manifest.zarr": /manifest\.json is missing/,
+  "cut-frame.tsckpt": /not as long as its header says/,
+  "block-size.tsckpt": /wrong blocksize/,
+  "chunk-kind-1.tsckpt": /has the kind 1/,
+  "chunk-kind-3.tsckpt": /has the kind 3/,
+  "base-missing.tsckpt": /nothing is at/,
+  "base-url.tsckpt": /no relative path/,
+  "base-id.tsckpt": /has the id/,
+  "base-similar.tsckpt": /fails its digest/,
+  "base-not-same.tsckpt": /fails its digest/,
+  "base-cycle.tsckpt": /occurs twice/,
+  "undeclared-delta.tsckpt": /needs its feature/,
+  "cut-residual.tsckpt": /residual ends early/,
+};
+
+function readEverything(file) {
+  const checkpoint = open(specFile(file));
+  try {
+    const encode = (tree) => encodeTree(tree, checkpoint.tensors);
+    return {
+      tree: encode(checkpoint.tree()),
+      metadata: encode(checkpoint.metadata()),
+      tensors: checkpoint.tensors.map(describe),
+      id: checkpoint.computeId(),
+    };
+  } finally {
+    checkpoint.close();
+  }
+}
+
+function describe({ name, dtype, shape, read }) {
+  const bytes = read();
+  const sha256 = createHash("sha256").update(bytes).digest("hex");
+  return {
+    name_hex: encodeText(name).toString("hex"),
+    dtype,
+    shape,
+    sha256,
+    first_bytes: bytes.toString("hex", 0, 16),
+  };
+}
+
+/** Writes a decoded tree back as the manifest would, with each object as `{ entries }` so that order counts. */
+function encodeTree(tree, tensors) {
+  const object = (fields) => ({ entries: Object.entries(fields) });
+  const pairs = (map) => [...map].map(encode);
+  const isPlainKey = (key) => typeof key === "string" && key.isWellFormed() && !/^\$|^\d+$/.test(key);
+
+  function encodeBody({ tag, value }) {
+    if (tag === "scalar") return [value.dtype, value.bytes.toString("hex")];
+    if (tag === "namedtuple") return object({ name: value.name, items: pairs(value.items) });
+    if (tag === "ordered") return object({ items: pairs(value.items), metadata: encode(value.metadata) });
+    return value instanceof Map ? pairs(value) : encode(value);
+  }
+
+  function encode(value) {
+    if (tensors.includes(value)) return object({ $tensor: BigInt(tensors.indexOf(value)) });
+    if (Array.isArray(value)) return value.map(encode);
+    if (value instanceof Tagged) return object({ [`$${value.tag}`]: encodeBody(value) });
+    if (value instanceof Buffer) return object({ $bytes: value.toString("base64") });
+    if (value instanceof Map) {
+      return [...value.keys()].every(isPlainKey) ? { entries: pairs(value) } : object({ $dict: pairs(value) });
+    }
+    if (typeof value === "string" && !value.isWellFormed())
+      return object({ $str: encodeText(value).toString("base64") });
+    if (typeof value === "bigint" && value ** 2n > 2n ** 106n) return object({ $int: value.toString(16) });
+    if (typeof value === "number" && !Number.isFinite(value)) {
+      return object({ $float: Buffer.from(Float64Array.of(value).buffer).reverse().toString("hex") });
+    }
+    return value;
+  }
+  return encode(tree);
+}
+
+function withEntries(node) {
+  if (node instanceof Map) return { entries: [...node].map(withEntries) };
+  return Array.isArray(node) ? node.map(withEntries) : node;
+}
+
+const exactCases = parseExact(casesText).get("valid");
+
+cases.valid.forEach(({ file, optional, id, tensors }, index) => {
+  if (optional) {
+    test(`refuses ${file}`, () =>
+      assert.throws(() => readEverything(file), refusal("unsupported", LEFT_OUT[optional])));
+    return;
+  }
+  const [tree, metadata] = ["tree", "metadata"].map((field) => withEntries(exactCases[index].get(field)));
+  test(`reads ${file}`, () => assert.deepEqual(readEverything(file), { id, tensors, tree, metadata }));
+});
+
+for (const { file, error, reason } of cases.invalid) {
+  // A file that REASONS does not know yet is still held to its kind.
+  const expected = refusal(error, REASONS[basename(file)] ?? /./);
+  test(`refuses ${file}: ${reason}`, () => assert.throws(() => readEverything(file), expected));
+}
