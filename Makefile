@@ -25,7 +25,11 @@ $(VENV)/%.installed: pyproject.toml setup.py src/tensorstore_ckpt/codecs/_residu
 demo: $(VENV)/demo.installed
 	$(BIN)/python tools/demo.py
 
-test: $(VENV)/test.installed
+# Without Node the tests that need it are skipped.
+tools/js-reader/node_modules/.installed: tools/js-reader/package-lock.json
+	if command -v npm >/dev/null; then cd tools/js-reader && npm ci --silent && touch node_modules/.installed; fi
+
+test: $(VENV)/test.installed tools/js-reader/node_modules/.installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/test.installed
@@ -50,4 +54,4 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)
 
 clean:
-	rm -rf $(VENV) build src/*.egg-info
+	rm -rf $(VENV) build src/*.egg-info src/tensorstore_ckpt/codecs/*.so tools/js-reader/node_modules

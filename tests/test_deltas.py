@@ -224,6 +224,12 @@ def test_a_folder_with_a_chain_can_be_moved(tmp_path, container, monkeypatch):
     assert_same(tc.load("link"), NEW)
 
 
+def test_a_base_with_a_colon_in_its_name(path):
+    tc.save(OLD, path.with_name("12:00"))
+    tc.save(NEW, path, base=path.with_name("12:00"))
+    assert_same(tc.load(path), NEW)
+
+
 def test_an_open_delta_pins_its_chain_and_pickles(path, base):
     tc.save(NEW, path, base=base)
     delta, moved = tc.open(path), base.with_stem("moved")

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import ml_dtypes
 import msgspec
 import numpy as np
 import torch
@@ -33,6 +34,19 @@ def _elements(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to_dense().numpy()
     return np.asarray(jax.random.key_data(value) if isinstance(value, jax.Array) else value)
+
+
+def _dequantized(path: Path) -> dict[str, Any]:
+    """FORMAT.md's formula, on the stored codes and scales."""
+    state = {}
+    with tc.open(path) as checkpoint:
+        for name, tensor in checkpoint.items():
+            codes, scales, zero_points, _, group_size = tensor.quantized()
+            groups = np.arange(codes.size).reshape(codes.shape) // group_size
+            largest = float(ml_dtypes.finfo(tensor.dtype).max)
+            values = (codes.astype(scales.dtype) - zero_points[groups]) * scales[groups]
+            state[name] = values.clip(-largest, largest).astype(tensor.dtype)
+    return state
 
 
 def _node(value: Any) -> Any:
@@ -70,6 +84,8 @@ class Cases:
     def valid(self, name: str, about: str, state: Any, metadata: Any = None, **options: Any) -> Path:
         file = f"valid/{name}"
         report = self.save(file, state, metadata, **options)
+        if report.losses:
+            state = _dequantized(self.folder / file)
         live = LiveSource(state)
         tensors = [
             {

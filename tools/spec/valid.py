@@ -17,7 +17,7 @@ import safetensors.numpy
 import torch
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.containers import zip_records
+from tensorstore_ckpt.containers import hdf5_writer, zip_records
 from tensorstore_ckpt.format import layout
 from tensorstore_ckpt.format.dtypes import DTYPES
 
@@ -39,6 +39,16 @@ def _every_type(count: int, seed: str, sub_byte: bool = True) -> dict[str, Any]:
 
 def _weights(shape: tuple[int, ...], seed: str, dtype: str = "float32") -> Any:
     return (noise("i2", shape, seed) / 2**18).astype(DTYPES[dtype].numpy)
+
+
+def _add_unknown_fields(manifest: dict[str, Any]) -> None:
+    for node in (
+        manifest,
+        *manifest["layouts"],
+        *manifest["kinds"],
+        *map(manifest.get, ("tensors", "arrays", "table")),
+    ):
+        node["colour"] = ["red"]
 
 
 def _write_values(cases: Cases) -> None:
@@ -90,7 +100,12 @@ def _write_values(cases: Cases) -> None:
         "key": jax.random.wrap_key_data(np.array([[1, 2], [3, 4]], "u4"), impl="threefry2x32"),
     }
     cases.valid("encodings.tsckpt", "Sparse tensors and random keys", encodings)
-    with forged_manifest(lambda manifest: (manifest.update(colour="red"), manifest["layouts"][0].update(colour=1))):
+    lossy = {"8": _weights((5, 30), "8"), "4": _weights((3, 7), "4", "bfloat16"), "2": _weights((9,), "2", "float64")}
+    lossy["clamped"] = np.array([65504, -30000, 1], "f2")
+    rules = [tc.Rule("8", bits=8), tc.Rule("4", bits=4, group_size="channel"), tc.Rule("*", bits=2, group_size=4)]
+    cases.valid("quantized.tsckpt", "Each width of code; short last groups; a clamped value", lossy, rules=rules)
+    cases.listing["valid"][-1]["optional"] = "quantized"
+    with forged_manifest(_add_unknown_fields):
         cases.valid("unknown-fields.tsckpt", "Fields that a reader must ignore", {"x": np.arange(3)})
 
 
@@ -188,7 +203,22 @@ def _write_deltas(cases: Cases) -> None:
     cases.listing["valid"][-1]["optional"] = "safetensors"
 
 
+def _write_unusual_blobs(cases: Cases) -> None:
+    sparse = torch.tensor(_weights((10, 40), "coo")).to_sparse()
+    old = {"coo": sparse, "packed": noise(DTYPES["int4"].numpy, (1201,), "packed", 16), "scalar": np.array(0.5)}
+    old["tiles"] = _weights((30, 50), "tiles")
+    new = {"coo": sparse * 1.001, "packed": old["packed"].copy(), "scalar": np.array(0.5)}
+    new["tiles"] = np.concatenate([old["tiles"][:16] * np.float32(1.001), np.zeros((14, 50), "f4")])
+    base = cases.valid("base-encodings.tsckpt", "A base", old)
+    for codec in ("zstd", "gzip", "lz4", "none"):
+        about = f"Blobs of encoded tensors, of no axes, and of tiles; whole chunks with the codec {codec}"
+        cases.valid(f"delta-{codec}.tsckpt", about, new, base=base, codec=codec, rules=[tc.Rule("*", chunks=(16, 16))])
+    with mock.patch.object(hdf5_writer, "_BLOB_PIECE_BYTES", 1000):
+        cases.valid("delta-pieces.h5", "A blob in several datasets", new, base=base, chunk_size=1000)
+
+
 def write(cases: Cases) -> None:
     _write_values(cases)
     _write_storage(cases)
     _write_deltas(cases)
+    _write_unusual_blobs(cases)

@@ -28,6 +28,11 @@ def is_safe_path(path: str) -> bool:
     return len(path) <= MAX_PATH_LENGTH and all(map(_SEGMENT.fullmatch, path.split("/")))
 
 
+def is_path_hint(hint: str) -> bool:
+    """Whether a delta's hint is a relative path on every system: no URL, drive or network share."""
+    return re.fullmatch(r"[^/:\\\0]+(?:/[^\\\0]*)?", hint) is not None
+
+
 def chunk_key(path: str, coords: Shape) -> str:
     return ".".join([f"{path}/c", *map(str, coords)])
 

@@ -7,10 +7,11 @@ import os
 from ..errors import CheckpointError, MissingFileError, ReplacedError, UnsupportedError, damaged
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
+from ..format.paths import is_path_hint
 from ..sources import hub
 from ..sources.base import Source
 from .base_link import HOW_TO_POINT, BaseLink, describe, mismatch
-from .locations import URL, Location, open_location
+from .locations import Location, open_location
 from .native import NativeSource
 
 
@@ -72,7 +73,7 @@ def _follow_hint(delta: NativeSource, reference: BaseReference) -> str:
         return hint
     if hint is None or path is None:
         raise MissingFileError("It cannot be found from the delta alone.")
-    if URL.match(hint) or hint.startswith(("/", "\\")) or os.path.splitdrive(hint)[0] or "\0" in hint:
+    if not is_path_hint(hint):
         raise MissingFileError("Only a relative path or a Hub address is followed.")
     # Beside the file itself, else beside the link to it, as in the Hub's cache.
     folders = (os.path.dirname(os.path.realpath(path)), os.path.realpath(os.path.dirname(path)))

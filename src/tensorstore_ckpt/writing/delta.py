@@ -16,6 +16,7 @@ from ..format.checksums import digest
 from ..format.dtypes import as_bytes
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
+from ..format.paths import is_path_hint
 from ..reading.base_link import arrays_align
 from ..reading.checkpoint import open_any
 from ..reading.counterparts import Counterparts
@@ -108,11 +109,13 @@ class Base:
 def _hint(address: str | None, target: str | None) -> str | None:
     if address is None or address.startswith(hub.SCHEME):
         return address
+    if target is None:
+        return None
     try:
-        hint = None if target is None else os.path.relpath(address, os.path.dirname(target)).replace(os.sep, "/")
-        return hint and hint.encode().decode()
+        hint = os.path.relpath(address, os.path.dirname(target)).replace(os.sep, "/").encode().decode()
     except ValueError:  # On another drive, or with a name that is not text.
         return None
+    return next(filter(is_path_hint, (hint, f"./{hint}")), None)
 
 
 def _share_memory(old: TensorData, new: TensorData) -> bool:

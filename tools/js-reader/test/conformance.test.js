@@ -7,7 +7,11 @@ import { parseExact } from "../lib/exact-json.js";
 import { encodeText } from "../lib/text.js";
 import { cases, casesText, refusal, specFile } from "./support.js";
 
-const LEFT_OUT = { "no locator": /no valid locator/, safetensors: /safetensors is neither/ };
+const LEFT_OUT = {
+  "no locator": /no valid locator/,
+  safetensors: /safetensors is neither/,
+  quantized: /unknown feature/,
+};
 
 // The message of the check that each invalid file is meant to trip.
 const REASONS = {
