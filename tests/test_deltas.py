@@ -4,6 +4,8 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import warnings
 
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ import strategies
 import tensorstore_ckpt as tc
 from support import (
     CODECS,
+    ROOT,
     SMOLLM,
     SUFFIXES,
     assert_same,
@@ -120,6 +123,13 @@ def test_an_ambiguous_name_has_no_counterpart():
     base = {"model/w": weights(500), "ema/w": weights(500, seed=1)}
     with pytest.warns(tc.CheckpointWarning, match="names differ"):
         tc.dumps({"w": weights(500)}, base=base)
+
+
+def test_a_base_that_is_opened_with_prefix_and_rename(path, tmp_path):
+    tc.save({"ema": {"gamma": weights(500, seed=1)}, "model": {"gamma": weights(500)}}, tmp_path / "base")
+    with tc.open(tmp_path / "base", prefix="model", rename={"gamma": "scale"}) as base:
+        assert tc.save({"scale": weights(500)}, path, base=base).same_bytes == 2000
+    assert_same(tc.load(path), {"scale": weights(500)})
 
 
 def test_a_tied_tensor_is_found_by_any_of_its_names():
@@ -372,3 +382,17 @@ def test_a_real_fine_tune_against_the_hub(tmp_path):
         sorted(tc.loads((tmp_path / "delta").read_bytes()).items()),
         sorted(safetensors.numpy.load_file(expected).items()),
     )
+
+
+def test_installing_with_no_compiler(tmp_path):
+    shutil.copytree(ROOT / "src", tmp_path / "project/src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "project")
+    install = ["pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site"]
+    no_compiler = os.environ | {"CC": str(tmp_path / "no-such-compiler")}
+    subprocess.run(
+        [sys.executable, "-m", *install, tmp_path / "project"], env=no_compiler, check=True, capture_output=True
+    )
+    code = "import tensorstore_ckpt.cli.main as cli; print(cli.__file__); cli.main(['--version'])"
+    printed = run_python(code, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert (printed.startswith(str(tmp_path)), printed.endswith("(residual codec: NumPy)\n")) == (True, True)

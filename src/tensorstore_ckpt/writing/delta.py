@@ -34,7 +34,9 @@ class Base:
         """`target` is the real path that will be written, or None for a file object."""
         self._checkpoint = open_any(argument, "base")
         self._source = self._checkpoint._source
-        self._counterparts = Counterparts(self._source)
+        # Tensors are matched by the names that `prefix` and `rename` give, and recorded by those in the file.
+        self._shown = self._checkpoint._as_source()
+        self._counterparts = Counterparts(self._shown)
         # For each reason why tensors had no counterpart, their bytes and an example.
         self._unmatched: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
@@ -64,7 +66,7 @@ class Base:
         """The name and arrays of the counterpart of a tensor with these names."""
 
         def fits(index: int) -> bool:
-            old = self._source.tensor(index)
+            old = self._shown.tensor(index)
             same_encoding = type(old.kind.encoding) is type(data.kind.encoding) and old.dtype is data.dtype
             return same_encoding and all(map(arrays_align, old.arrays, data.arrays))
 
@@ -72,21 +74,21 @@ class Base:
         if index is None:
             self._note_unmatched(names, data)
             return None
-        old = self._source.tensor(index)
+        old = self._shown.tensor(index)
         if _share_memory(old, data):
             raise UsageError(
                 f"{names[0]!r} shares its memory with the base, so the base has changed along with it. "
                 "A state_dict() is no copy: clone its tensors, or pass the path of a saved checkpoint as base=."
             )
-        return self._source.names[index], old.arrays
+        return self._source.names[self._checkpoint[self._shown.names[index]]._index], old.arrays
 
     def _note_unmatched(self, names: Sequence[str], data: TensorData) -> None:
         index = self._counterparts.find(names, lambda index: True)
         if index is None:
             reason = "the names differ"
-            example = f"the base has no {names[0]!r}, but names such as {self._source.names[:2]}; see open(rename=)"
+            example = f"the base has no {names[0]!r}, but names such as {self._shown.names[:2]}; see open(rename=)"
         else:
-            old = self._source.tensor(index)
+            old = self._shown.tensor(index)
             reason = "the shapes differ" if old.dtype is data.dtype else "the types differ"
             example = f"{names[0]!r} is {data.dtype.name} {data.shape}, but was {old.dtype.name} {old.shape}"
         self._unmatched[reason] += data.nbytes
