@@ -1,6 +1,6 @@
 """Compressed, checksummed, lazily readable checkpoints for machine learning.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Every submodule but `integrations.lightning` is private.
 """
 
 from .errors import (
@@ -14,6 +14,10 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
+from .integrations.fit import FitReport
+from .integrations.load_into import check_fit, load_into
+from .integrations.step_hook import StepHook
+from .integrations.training_state import capture, restore
 from .operations.apply import apply
 from .operations.convert import convert
 from .operations.diff import DiffReport, diff
@@ -22,6 +26,11 @@ from .reading.checkpoint import Checkpoint, open
 from .reading.load import load, loads
 from .reading.tensor import Tensor
 from .rules import Rule
+from .training.background import PendingSave, save_async
+from .training.history import StepRecord
+from .training.manager import CheckpointManager
+from .training.retention import Best
+from .training.statistics import RunStatistics
 from .version import __version__
 from .writing.save import dumps, save
 from .writing.session import SaveReport
@@ -29,15 +38,22 @@ from .writing.writer import Writer
 
 __all__ = [
     "BaseMismatchError",
+    "Best",
     "Checkpoint",
     "CheckpointError",
+    "CheckpointManager",
     "CheckpointWarning",
     "CorruptError",
     "DiffReport",
+    "FitReport",
     "NotFoundError",
+    "PendingSave",
     "ReplacedError",
     "Rule",
+    "RunStatistics",
     "SaveReport",
+    "StepHook",
+    "StepRecord",
     "StorageError",
     "Tensor",
     "UnsupportedError",
@@ -46,12 +62,17 @@ __all__ = [
     "Writer",
     "__version__",
     "apply",
+    "capture",
+    "check_fit",
     "convert",
     "diff",
     "dumps",
     "load",
+    "load_into",
     "loads",
     "open",
+    "restore",
     "save",
+    "save_async",
     "verify",
 ]

@@ -11,13 +11,15 @@ import typer
 from ..codecs import residual
 from ..errors import BaseMismatchError, CheckpointError, CorruptError, UsageError
 from ..version import __version__
-from . import checking, converting, listing, show
+from . import checking, converting, listing, runs, show
 from .options import DAMAGED_OR_DIFFERENT, FAILURE, USAGE
 from .output import print_json, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (listing.info, listing.ls, show.show, checking.verify, checking.diff, converting.convert):
     app.command()(command)
+for run_command in (runs.log, runs.gc):
+    app.command()(run_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""torch models, training state and Lightning. Only `lightning` imports its framework when it is imported."""

@@ -1,0 +1,78 @@
+"""Whether saved tensors fit a model, by their names and shapes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """True if everything fits. `misshapen` has, for each name, the model's shape and the saved one."""
+
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    # A value for `prefix=` with which more names would match.
+    suggested_prefix: str | None = None
+    # A submodule of the model that more names would match.
+    suggested_submodule: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not (self.missing or self.unexpected or self.misshapen)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        shapes = [
+            f"{name} is {ours} in the model, but {saved} was saved" for name, (ours, saved) in self.misshapen.items()
+        ]
+        lines = [
+            f"{title} ({len(names)}): {', '.join(names)}."
+            for title, names in (("Missing", self.missing), ("Unexpected", self.unexpected), ("Misshapen", shapes))
+            if names
+        ]
+        if self.suggested_prefix is not None:
+            lines.append(f"More names match with prefix={self.suggested_prefix!r}.")
+        if self.suggested_submodule is not None:
+            lines.append(f"More names match the submodule model.{self.suggested_submodule}.")
+        return "\n".join(lines) or "Everything fits."
+
+
+def compare(
+    wanted: Mapping[str, Shape | None],
+    saved: Mapping[str, Shape | None],
+    ties: Iterable[Collection[str]] = (),
+    all_saved: Collection[str] = (),
+) -> FitReport:
+    """A shape of None fits any. One saved name serves a whole group of `ties`. `all_saved` is before any prefix."""
+    served = {name for group in ties if any(name in saved for name in group) for name in group}
+    missing = tuple(name for name in wanted if name not in saved and name not in served)
+    misshapen = {
+        name: (ours, theirs)
+        for name, ours in wanted.items()
+        if ours is not None and (theirs := saved.get(name)) is not None and ours != theirs
+    }
+    prefix = submodule = None
+    if missing:
+        matching = len(wanted.keys() & saved.keys())
+        prefix = _best_start(all_saved, wanted, matching)
+        submodule = _best_start(wanted, saved, matching) or None
+    return FitReport(missing, tuple(name for name in saved if name not in wanted), misshapen, prefix, submodule)
+
+
+def _best_start(names: Iterable[str], endings: Collection[str], to_beat: int) -> str | None:
+    """The start, less its separator, whose removal turns most `names` into `endings`."""
+    starts = Counter(
+        name[: max(0, cut - 1)]
+        for name in names
+        for cut in range(len(name))
+        if (cut == 0 or name[cut - 1] in "/.") and name[cut:] in endings
+    )
+    return next((start for start, count in starts.most_common(1) if count > to_beat), None)

@@ -1,0 +1,74 @@
+"""Lightning's checkpoints in our format: `Trainer(plugins=[TensorstoreCheckpointIO()])`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import CheckpointWarning, UnsupportedError, UsageError, storage_errors
+from ..reading.live import LiveSource
+from ..reading.load import load
+from ..training.background import new_session
+
+try:
+    from lightning.fabric.plugins import CheckpointIO
+except ImportError as error:
+    raise ImportError(f"The plugin needs Lightning ({error}). Run `pip install lightning`.") from error
+
+__all__ = ["TensorstoreCheckpointIO"]
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+# Lightning puts the class of an OmegaConf configuration under these.
+_CLASSES = ("hparams_type", "datamodule_hparams_type")
+
+
+class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
+    """`options` are those of `save`. Each checkpoint is one file, under the name that Lightning gives it."""
+
+    def __init__(self, metadata: Mapping[Any, Any] | None = None, **options: Any) -> None:
+        super().__init__()
+        self._metadata, self._options = metadata, {"container": "file"} | options
+        new_session(io.BytesIO(), metadata, self._options).close()  # Refuses bad options before training starts.
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise UsageError("This plugin takes no storage_options. Pass the options of save to its constructor.")
+        state = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
+        state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
+        session = new_session(path, self._metadata, self._options)
+        session.warn(session.save(state))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """`weights_only` makes no difference, since nothing is unpickled."""
+        if callable(map_location) or isinstance(map_location, Mapping):
+            raise UsageError(f"map_location must be a device or None, not {map_location!r}.")
+        state: dict[str, Any] = load(path, device=map_location, base=self._options.get("base"))
+        return state
+
+    def remove_checkpoint(self, path: Any) -> None:
+        with storage_errors(f"delete {os.fspath(path)!r}"), contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _storable(hyperparameters: Any) -> dict[str, Any]:
+    """Resuming needs no hyperparameter, so one that only pickle could hold must not cost the checkpoint."""
+    kept = {}
+    for name, value in _without_omegaconf(hyperparameters).items():
+        value = _without_omegaconf(value)
+        try:
+            LiveSource(value, (name,), root="hyper_parameters")
+            kept[name] = value
+        except UnsupportedError as error:
+            remedy = f"It is left out; save_hyperparameters(ignore=[{name!r}]) silences this."
+            warnings.warn(f"{error} {remedy}", CheckpointWarning, stacklevel=3)
+    return kept
+
+
+def _without_omegaconf(value: Any) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    return omegaconf.OmegaConf.to_container(value) if omegaconf and omegaconf.OmegaConf.is_config(value) else value

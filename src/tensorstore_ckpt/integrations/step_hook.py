@@ -1,0 +1,110 @@
+"""Saves from inside an unchanged torch training loop."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import UsageError
+from ..training.manager import CheckpointManager
+from .training_state import capture, is_optimizer, restore, stateful_objects
+
+_POSITION = "step_hook"
+
+
+class StepHook:
+    """Restores `objects` from the run's latest step, then counts steps and saves them on the run's schedule.
+
+    `after` is the optimizer, scheduler or gradient scaler whose `step()` or `update()` is the last in an iteration. A
+    save any earlier would hold one of them a step behind. It may be left out if there is just one such object.
+
+    `step` counts the finished iterations. Set `epoch` and `metrics` to have them saved, and `paused` to save nothing.
+    """
+
+    def __init__(self, run: CheckpointManager, /, *, after: Any = None, **objects: Any) -> None:
+        self.step = 0
+        self.epoch: int | None = None
+        self.metrics: dict[str, Any] = {}
+        self.paused = False
+        self._run, self._objects = run, objects
+        found = [value for _, value in stateful_objects(objects)]
+        self._optimizers = list(filter(is_optimizer, found))
+        last = _last_to_step(after, found)
+        for name, value in objects.items():
+            if name in ("gradients", "optimizer_state", _POSITION) or (
+                value is not None and next(stateful_objects(value), None) is None
+            ):
+                raise UsageError(f"StepHook cannot restore {name}. Pass only objects with a state_dict, or generators.")
+        if run.latest_step is not None:
+            state = run.load()
+            restore(state, **objects)
+            self.step, self.epoch = run.latest_step or 0, state.get(_POSITION, {}).get("epoch")
+        self._remove: Callable[[], object] | None = _call_after(last, self._finish_step)
+
+    def _finish_step(self) -> None:
+        self.step += 1
+        if not self.paused and self._run.should_save(self.step, self.epoch):
+            self.save()
+
+    def save(self) -> None:
+        """Save now, whatever the schedule says, as at the end of training."""
+        group = self._optimizers[0].param_groups[0] if self._optimizers else {}
+        rate = {} if group.get("lr") is None else {"lr": group["lr"]}
+        state = capture(**self._objects) | {_POSITION: {"step": self.step, "epoch": self.epoch}}
+        self._run.save(self.step, state, rate | self.metrics, epoch=self.epoch)
+
+    def remove(self) -> None:
+        """Stop counting and saving."""
+        remove, self._remove = self._remove, None
+        if remove is not None:
+            remove()
+
+    def __enter__(self) -> StepHook:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _is_scaler(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.amp.GradScaler)
+
+
+def _steps(value: Any) -> bool:
+    return is_optimizer(value) or _is_scaler(value) or (hasattr(value, "optimizer") and hasattr(value, "step"))
+
+
+def _last_to_step(after: Any, objects: list[Any]) -> Any:
+    stepping = list(filter(_steps, objects))
+    if after is None and len(stepping) == 1:
+        return stepping[0]
+    if not any(after is value for value in stepping):
+        raise UsageError(
+            "StepHook must know which call ends an iteration. Pass as after= the optimizer, scheduler or scaler that "
+            "the loop steps last, and pass it among the objects too: StepHook(run, after=lr, optimizer=adam, lr=lr)."
+        )
+    if is_optimizer(after) and any(_is_scaler(value) and value.is_enabled() for value in stepping):
+        raise UsageError(
+            "The scaler updates after the optimizer, and may skip it. Pass after=scaler, or the scheduler."
+        )
+    return after
+
+
+def _call_after(target: Any, callback: Callable[[], None]) -> Callable[[], object]:
+    """Returns what undoes it."""
+    if is_optimizer(target):
+        remove: Callable[[], object] = target.register_step_post_hook(lambda *_: callback()).remove
+        return remove
+    original, name = type(target), "update" if _is_scaler(target) else "step"
+
+    def hooked(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = getattr(original, name)(self, *arguments, **options)
+        if self is target:  # Not a copy of it.
+            callback()
+        return result
+
+    # These have no hooks, and an attribute set on a scheduler would end up in its state_dict.
+    target.__class__ = type(original.__name__, (original,), {name: hooked})
+    return lambda: setattr(target, "__class__", original)

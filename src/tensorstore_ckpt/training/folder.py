@@ -1,0 +1,228 @@
+"""A run's folder: the steps that it holds, and the only code that renames or deletes them.
+
+Three rules keep every step loadable, whenever the process dies. A step is deleted only once a newer one is on the disk
+and in the history. A delta goes before its base. A file that is not provably ours is never touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..errors import CheckpointError, CorruptError, MissingFileError, UnsupportedError, damaged, storage_errors
+from ..storage import system
+from ..storage.commit import remove_quietly
+from .history import History, StepRecord
+from .retention import Best, Candidate, Policy, ranked, survivors
+from .step_files import Names, StepFile, check_recognisable, file_version, read_step
+
+# A listing that meets the writer's renames and deletions is taken again.
+_LISTINGS = 10
+
+
+class RunFolder:
+    def __init__(self, directory: str, prefix: str) -> None:
+        self.names = Names(directory, prefix)
+        self.history = History(self.names.history)
+        # In rising order.
+        self.files: dict[int, StepFile] = {}
+        # Steps that do not even open. They are never deleted.
+        self.broken: dict[int, CheckpointError] = {}
+        # Held by whoever reads or changes the fields, since a background save changes them too.
+        self.guard = threading.RLock()
+        self._pinned: dict[int, str] = {}
+        self._cache: dict[str, tuple[object, StepFile | None]] = {}
+        # So that a save costs the same however many steps are kept, `prune` stops looking at those kept for good.
+        self._in_question: set[int] = set()
+        self._needed_for_good: set[int] = set()
+
+    @property
+    def latest(self) -> int | None:
+        return next(reversed(self.files), None)
+
+    @property
+    def saved_policy(self) -> Policy:
+        """The policy under which the latest step was saved."""
+        return Policy() if self.latest is None else self.files[self.latest].policy
+
+    def listing(self) -> list[str]:
+        with storage_errors(f"read {self.names.directory!r}"):
+            try:
+                return sorted(os.listdir(self.names.directory))
+            except FileNotFoundError:
+                return []
+
+    def scan(self) -> None:
+        """Learn everything from the disk, and change nothing there."""
+        with self.guard:
+            names = self.listing()
+            for _ in range(_LISTINGS):
+                self.history.read()
+                self._read_files(names)
+                before, names = names, self.listing()
+                if names == before:
+                    break
+            for event in self._unrecorded():
+                self.history.apply(event)
+            self._in_question, self._needed_for_good = set(self.files), set()
+
+    def _read_files(self, names: list[str]) -> None:
+        self.files, self.broken, self._pinned = {}, {}, {}
+        self._cache = {name: self._cache[name] for name in names if name in self._cache}
+        for step in sorted(found for found in map(self.names.step_of, names) if found is not None):
+            try:
+                file = self._read(step, self.names.name(step))
+            except CorruptError as error:
+                self.broken[step] = error
+                continue
+            if file is not None and file.base is not None and file.base not in self.files:
+                cause = f"its base, {self.names.name(file.base)!r}, is missing or damaged"
+                self.broken[step] = damaged(self.names.path(step), cause)
+                self._pinned[file.base] = f"base of damaged {step}"
+            elif file is not None:
+                self.files[step] = file
+        for name in names:
+            if (aside := self.names.step_set_aside(name)) is not None:
+                with contextlib.suppress(CorruptError):
+                    file = self._read(aside, name)
+                    if file is not None and file.base is not None:  # What is left of it can be read only with its base.
+                        self._pinned[file.base] = f"base of {name}"
+
+    def _read(self, step: int, name: str) -> StepFile | None:
+        path = os.path.join(self.names.directory, name)
+        if not os.path.isfile(path) and not self._was_saved(step):
+            return None
+        try:
+            version = file_version(path)
+            if name not in self._cache or self._cache[name][0] != version:
+                self._cache[name] = version, read_step(self.names, step, path)
+            return self._cache[name][1]
+        except FileNotFoundError:
+            return None
+        except UnsupportedError:
+            if not self._was_saved(step) or os.path.isdir(path):
+                return None
+            check_recognisable(path)
+            raise  # Perhaps of a newer release. To go on from an older step would lose work.
+
+    def _was_saved(self, step: int) -> bool:
+        return step in self.history.records and self.history.records[step].id is not None
+
+    def _unrecorded(self) -> list[dict[str, Any]]:
+        """What the files know and the history does not, after a crash or the loss of the history."""
+        events, records = [], self.history.records
+        for step, file in self.files.items():
+            known = records.get(step)
+            if known is None or any(
+                getattr(known, name) != file.event[name] for name in ("id", "time", "stored_bytes")
+            ):
+                events.append(file.event)
+        if self.latest is not None:
+            for step, metrics in self.files[self.latest].best_metrics.items():
+                known_names = records[step].metrics if step in records else {}
+                lost = {name: value for name, value in metrics.items() if name not in known_names}
+                if lost and step in self.files:
+                    events.append({"step": step, "time": self.files[step].event["time"], "metrics": lost})
+        return events
+
+    def tidy(self) -> None:
+        """Finish what a crash left undone. Only for the holder of the lock."""
+        self.history = History(self.names.history)
+        self.history.read()
+        for event in self._unrecorded():
+            self.history.append(event)
+        for name in self.leftovers():
+            remove_quietly(os.path.join(self.names.directory, name))
+
+    def leftovers(self) -> list[str]:
+        return list(filter(self.names.is_temporary, self.listing()))
+
+    def _candidates(self, steps: Iterable[int]) -> dict[int, Candidate]:
+        return {step: Candidate(self.history.records[step].metrics, self.files[step].base) for step in steps}
+
+    def reasons(self, policy: Policy) -> dict[int, list[str]]:
+        with self.guard:
+            return survivors(self._candidates(self.files), policy, self._pinned)
+
+    def best(self, best: Best | None) -> list[int]:
+        with self.guard:
+            return ranked(self._candidates(self.files), best)
+
+    def best_metrics(self, best: Best | None) -> dict[int, dict[str, float]]:
+        with self.guard:
+            steps = ranked(self._candidates(self._in_question), best)
+            return {step: self.history.records[step].metrics for step in steps}
+
+    def records(self, policy: Policy) -> list[StepRecord]:
+        with self.guard:
+            reasons, records = self.reasons(policy), self.history.records
+            return [
+                replace(found, metrics=dict(found.metrics), kept=tuple(reasons.get(step, ())))
+                for step, found in sorted(records.items())
+            ]
+
+    def record(self, event: dict[str, Any]) -> None:
+        with self.guard:
+            self.history.append(event)
+            if event["step"] in self.files:
+                self._in_question.add(event["step"])
+
+    def add(self, file: StepFile, timings: dict[str, float]) -> None:
+        """Take note of a step that has just been committed."""
+        step = file.event["step"]
+        with self.guard:
+            # Metrics that were recorded while the save ran are the newer ones.
+            known = self.history.records.get(step)
+            event = file.event | timings | ({"metrics": file.event["metrics"] | known.metrics} if known else {})
+            self.files[step] = file
+            self._in_question.add(step)
+            self.history.apply(event)  # The step exists, even if the history cannot be written.
+            self.history.append(event, flush=True)
+
+    def surplus(self, policy: Policy) -> list[int]:
+        """The steps that `policy` does not keep."""
+        with self.guard:
+            candidates = self._candidates(self._in_question)
+            pinned = {step: "" for step in candidates if step in self._pinned or step in self._needed_for_good}
+            kept = survivors(candidates, policy, pinned)
+            contenders = {*ranked(candidates, policy.keep_best), *sorted(kept)[-(policy.keep_last or 1) :]}
+            for step in sorted(kept, reverse=True):
+                if policy.keeps_for_good(step) or step in self._needed_for_good:
+                    if (base := candidates[step].base) is not None:
+                        self._needed_for_good.add(base)
+                    if step not in contenders:
+                        self._in_question.discard(step)
+            return sorted(candidates.keys() - kept.keys())
+
+    def delete(self, steps: Iterable[int]) -> None:
+        bases: set[int | None] = set()
+        for step in sorted(steps, reverse=True):
+            path = self.names.path(step)
+            with storage_errors(f"delete {path!r}"):
+                if step in bases:  # After a power cut, a delta must not come back without its base.
+                    system.flush_path(self.names.directory)
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+            with self.guard:
+                bases.add(self.files.pop(step).base)
+                self._in_question.discard(step)
+
+    def set_aside(self, step: int) -> str:
+        """Rename a damaged step, and say so in a sentence."""
+        path, aside = self.names.path(step), self.names.unused_aside(step)
+        with storage_errors(f"rename {path!r}"):
+            try:
+                os.rename(path, aside)
+            except FileNotFoundError:
+                return f"Step {step} has disappeared."
+            system.flush_path(self.names.directory)
+        return f"Step {step} does not load, and was set aside as {os.path.basename(aside)!r}."
+
+    def missing(self, step: int | None) -> MissingFileError:
+        steps = list(self.files)
+        have = f"Its last steps are {steps[-10:]}." if steps else "It has none yet: check latest_step for None first."
+        return MissingFileError(f"{self.names.directory!r} has no step{'' if step is None else f' {step}'}. {have}")

@@ -1,0 +1,81 @@
+"""One writer for each folder. The operating system holds the lock, so it dies with its process."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+import warnings
+import weakref
+
+from ..errors import CheckpointWarning, StorageError, UsageError, storage_errors
+from ..storage.files import Descriptor
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set_lock(fd: int, locked: bool) -> None:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set_lock(fd: int, locked: bool) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
+
+
+# It is never deleted: two processes could then each lock a file of their own under this name.
+_NAME = ".tsckpt.lock"
+_held: weakref.WeakSet[WriterLock] = weakref.WeakSet()
+
+
+class WriterLock:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._pid = os.getpid()
+        with storage_errors(f"write in {directory!r}"):
+            fd = os.open(os.path.join(directory, _NAME), os.O_RDWR | os.O_CREAT, 0o666)
+            self._descriptor: Descriptor | None = Descriptor(fd)
+            _held.add(self)
+            try:
+                _set_lock(fd, True)
+            except OSError as error:
+                self._descriptor = None
+                self._explain(error)
+
+    def _explain(self, error: OSError) -> None:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            raise StorageError(
+                errno.EBUSY,
+                f"{self._directory!r} has a writer already. Close that CheckpointManager or end its process, "
+                "or follow the run with readonly=True.",
+            ) from None
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise error
+        message = f"The file system of {self._directory!r} has no locks. Make sure that only one process writes there."
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
+
+    @property
+    def is_ours(self) -> bool:
+        return os.getpid() == self._pid
+
+    def check_process(self) -> None:
+        if not self.is_ours:
+            raise UsageError(f"A forked process cannot use the writer of {self._directory!r}. Open it readonly there.")
+
+    def release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                _set_lock(descriptor.fd, False)
+
+
+def _drop_inherited() -> None:
+    # A child shares its parent's lock and would keep it after the parent's death. Unlocking would free it for both.
+    for lock in _held:
+        lock._descriptor = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited)

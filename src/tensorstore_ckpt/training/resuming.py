@@ -1,0 +1,62 @@
+"""Finds the newest step that is whole."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import CheckpointError, UnsupportedError
+from .folder import RunFolder
+from .step_files import check_recognisable, is_damage
+
+T = TypeVar("T")
+
+
+def read_step_with(read: Callable[[str, Any], T], folder: RunFolder, step: int, base: Any) -> T:
+    """`read(path, base)`, where `base` is the run's outside base if the step has one."""
+    if step in folder.broken:
+        raise folder.broken[step].with_traceback(None)
+    if step not in folder.files:
+        raise folder.missing(step)
+    path = folder.names.path(step)
+    try:
+        return read(path, base if folder.files[step].outside_base else None)
+    except UnsupportedError:
+        check_recognisable(path)
+        raise
+
+
+def newest_whole(
+    read: Callable[[str, Any], T], folder: RunFolder, base: Any, follower: bool = False
+) -> tuple[list[T], dict[int, CheckpointError]]:
+    """What `read` gave for the newest step that it could read, if any; and the damage in the newer ones.
+
+    It changes nothing on the disk, so an error that is not damage leaves the run as it was.
+    """
+    damage: dict[int, CheckpointError] = {}
+    while (step := max((folder.files.keys() | folder.broken.keys()) - damage.keys(), default=None)) is not None:
+        try:
+            return [read_step_with(read, folder, step, base)], damage
+        except CheckpointError as error:
+            path, file = folder.names.path(step), folder.files.get(step)
+            if follower and not os.path.exists(path):  # The writer has moved on.
+                folder.scan()
+            elif is_damage(error, path, file is not None and file.outside_base):
+                damage[step] = error
+            else:
+                raise
+    return [], damage
+
+
+def set_aside(folder: RunFolder, damage: dict[int, CheckpointError]) -> list[str]:
+    """Move the damaged steps out of the way, newest first, and return a warning for each."""
+    if not damage:
+        return []
+    try:
+        notes = [f"{folder.set_aside(step)} {damage[step]}" for step in sorted(damage, reverse=True)]
+    finally:
+        folder.scan()
+    folder.history.roll_back(folder.latest)
+    outcome = "No whole step is left." if folder.latest is None else f"The newest whole step is {folder.latest}."
+    return [f"{note} {outcome}" for note in notes]

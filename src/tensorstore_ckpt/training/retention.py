@@ -1,0 +1,101 @@
+"""Which steps to keep, and why. Pure functions: nothing here touches a file."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..errors import UsageError
+
+
+def whole_number(value: Any, argument: str, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{argument} must be an integer of at least {least}, not {value!r}.")
+
+
+class Candidate(NamedTuple):
+    metrics: Mapping[str, float]
+    # The step that this one is a delta of.
+    base: int | None = None
+
+
+@dataclass(frozen=True)
+class Best:
+    """The `count` steps with the lowest ("min") or highest ("max") value of a metric. Of equals, the earlier wins."""
+
+    metric: str
+    mode: Literal["min", "max"] = "min"
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str):
+            raise UsageError(f"The metric must be a name such as 'loss', not {self.metric!r}.")
+        if self.mode not in ("min", "max"):
+            raise UsageError(f"mode must be 'min' or 'max', not {self.mode!r}.")
+        object.__setattr__(self, "count", whole_number(self.count, "count", 1))
+
+
+def ranked(steps: Mapping[int, Candidate], best: Best | None) -> list[int]:
+    """The best steps, the very best first. A step without the metric, or with NaN, is never among them."""
+    if best is None:
+        return []
+    sign = 1 if best.mode == "min" else -1
+    scores = ((sign * found.metrics.get(best.metric, math.nan), step) for step, found in steps.items())
+    return [step for _, step in heapq.nsmallest(best.count, (pair for pair in scores if not math.isnan(pair[0])))]
+
+
+@dataclass(frozen=True)
+class Policy:
+    # None keeps every step.
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: Best | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(getattr(self, name), name, 1))
+        if not isinstance(self.keep_best, Best | None):
+            raise UsageError(f"keep_best must be like tensorstore_ckpt.Best('loss', 'min'), not {self.keep_best!r}.")
+
+    def keeps_for_good(self, step: int) -> bool:
+        return self.keep_last is None or (self.keep_every is not None and step % self.keep_every == 0)
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_plain(cls, saved: Mapping[str, Any]) -> Policy:
+        best = saved["keep_best"]
+        return cls(saved["keep_last"], saved["keep_every"], best and Best(best["metric"], best["mode"], best["count"]))
+
+
+def survivors(
+    steps: Mapping[int, Candidate], policy: Policy, pinned: Mapping[int, str] | None = None
+) -> dict[int, list[str]]:
+    """The steps to keep, each with its reasons. `pinned` has steps that something else needs, with the reason."""
+    reasons: dict[int, list[str]] = {step: [] for step in sorted(steps, reverse=True)}
+    newest_first = list(reasons)
+    for step in newest_first[: policy.keep_last]:
+        reasons[step].append(f"last {policy.keep_last}" if policy.keep_last else "keep all")
+    for step in ranked(steps, policy.keep_best):
+        reasons[step].append(f"best {policy.keep_best and policy.keep_best.metric}")
+    needed_by: dict[int, int] = {}
+    for step in newest_first:  # A base is always earlier than its delta, so one pass follows every chain.
+        if policy.keep_every and step % policy.keep_every == 0:
+            reasons[step].append(f"every {policy.keep_every}")
+        if step in needed_by:
+            reasons[step].append(f"base of {needed_by[step]}")
+        if pinned and step in pinned:
+            reasons[step].append(pinned[step])
+        if reasons[step] and (base := steps[step].base) is not None:
+            needed_by.setdefault(base, step)
+    return {step: reasons[step] for step in reversed(newest_first) if reasons[step]}

@@ -1,0 +1,49 @@
+"""The Lightning plugin. `test_resume_exactly.py` has it under a real, killed Trainer."""
+
+import argparse
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import tensorstore_ckpt as tc
+from support import assert_same
+from tensorstore_ckpt.integrations.lightning import TensorstoreCheckpointIO
+
+
+def test_save_overwrite_load_and_remove(tmp_path):
+    plugin, path = TensorstoreCheckpointIO({"model": "tiny"}, codec="none"), tmp_path / "logs/last.ckpt"
+    for epoch in range(2):
+        state = {"epoch": epoch, "state_dict": {"weight": torch.randn(99)}}
+        plugin.save_checkpoint(state, path)
+    assert_same(plugin.load_checkpoint(str(path), weights_only=True), state)
+    assert plugin.load_checkpoint(path, map_location="meta")["state_dict"]["weight"].is_meta
+    with tc.open(path) as checkpoint:
+        assert checkpoint.metadata == {"model": "tiny"}
+    plugin.remove_checkpoint(path), plugin.remove_checkpoint(path)
+    with pytest.raises(FileNotFoundError):
+        plugin.load_checkpoint(path)
+
+
+def test_hyperparameters(tmp_path):
+    plain = {"args": argparse.Namespace(rate=0.1), "data": Path("data")}
+    config = OmegaConf.create({"layers": [1, {"width": 2}]})
+    state = {"hyper_parameters": plain | {"config": config, "activation": torch.nn.ReLU}}
+    state |= {"datamodule_hyper_parameters": config, "datamodule_hparams_type": type(config)}
+    with pytest.warns(tc.CheckpointWarning, match=r"ignore=\['activation'\]"):
+        TensorstoreCheckpointIO().save_checkpoint(state, tmp_path / "a.ckpt")
+    assert tc.load(tmp_path / "a.ckpt") == {
+        "hyper_parameters": plain | {"config": {"layers": [1, {"width": 2}]}},
+        "datamodule_hyper_parameters": {"layers": [1, {"width": 2}]},
+    }
+
+
+def test_refusals(tmp_path):
+    with pytest.raises(tc.UsageError, match="Unknown codec"):
+        TensorstoreCheckpointIO(codec="zip")
+    with pytest.raises(tc.UsageError, match="storage_options"):
+        TensorstoreCheckpointIO().save_checkpoint({}, tmp_path / "a.ckpt", storage_options={})
+    with pytest.raises(tc.UnsupportedError, match=r"\['callbacks'\]"):
+        TensorstoreCheckpointIO().save_checkpoint({"callbacks": [print]}, tmp_path / "a.ckpt")
+    assert not list(tmp_path.iterdir())
