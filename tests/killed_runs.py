@@ -3,6 +3,8 @@
 Usage: python killed_runs.py JOB FOLDER
 """
 
+import io
+import math
 import os
 import random
 import runpy
@@ -18,11 +20,24 @@ import numpy as np
 import tensorstore_ckpt as tc
 
 
-def attempt(job, lines=None, delay=0.0):
+class Leash(io.TextIOBase):
+    """An output that stalls its job after so many lines, so that a late supervisor still finds something to kill."""
+
+    def __init__(self, fd, lines):
+        self.fd, self.lines = fd, lines
+
+    def write(self, text):
+        self.lines -= text.count("\n")
+        if self.lines < 0:
+            time.sleep(200)
+        return os.write(self.fd, text.encode())
+
+
+def attempt(job, lines=math.inf, delay=0.0):
     """Run `job` in a child, and kill that `delay` after it has printed so many lines. Returns whether it finished."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
-        os.dup2(writing, sys.stdout.fileno())
+        sys.stdout = Leash(writing, lines + 4)
         try:
             job()
             os._exit(0)

@@ -224,6 +224,16 @@ def test_files_that_are_not_ours_are_never_touched(tmp_path):
     assert {file: file.stat().st_mtime_ns for file in before} == before
 
 
+def test_a_step_that_the_user_overwrote_is_not_deleted(tmp_path):
+    with tc.CheckpointManager(tmp_path, keep_last=1) as run:
+        save_steps(run, [1])
+        tc.save({"mine": 1}, run.path(1))
+        save_steps(run, [2])
+        assert (run.steps, tc.load(run.path(1))) == ([2], {"mine": 1})
+    with pytest.raises(tc.UsageError, match="is a step of this run"):
+        tc.CheckpointManager(tmp_path, base=run.path(2))
+
+
 def test_a_follower_sees_what_the_writer_does_and_writes_nothing(tmp_path):
     follower = tc.CheckpointManager(tmp_path / "run", readonly=True)
     assert follower.steps == []

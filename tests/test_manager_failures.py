@@ -222,6 +222,36 @@ def test_recording_does_not_wait_for_a_background_save(tmp_path):
     assert run.history[0].metrics == {"loss": 1, "lr": 3}
 
 
+def test_a_dropped_manager_holds_the_lock_until_its_save_ends(tmp_path):
+    release = threading.Event()
+    save_steps(tc.CheckpointManager(tmp_path, background=True, progress=lambda *_: release.wait(60)), [1])
+    with pytest.raises(tc.StorageError, match="has a writer"):
+        tc.CheckpointManager(tmp_path)
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name == "tsckpt-save":
+            thread.join()
+    with tc.CheckpointManager(tmp_path) as run:
+        assert_all_load(run, [1])
+
+
+def test_a_step_that_was_interrupted_after_its_commit_keeps_its_base(tmp_path, monkeypatch):
+    def interrupted(*paths, replace=os.replace):
+        replace(*paths)
+        raise KeyboardInterrupt
+
+    with tc.CheckpointManager(tmp_path, keep_last=1, keep_every=2, delta=True) as run:
+        save_steps(run, [1])
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                save_steps(run, [2])
+        for step in (3, 5):
+            run.save(step, {})
+    assert run.steps == [1, 2, 5]
+    assert_same(run.load(2), state_at(2))
+
+
 def test_one_writer_at_a_time(tmp_path):
     with tc.CheckpointManager(tmp_path), pytest.raises(tc.StorageError, match="has a writer already.*readonly"):
         tc.CheckpointManager(tmp_path, prefix="other")

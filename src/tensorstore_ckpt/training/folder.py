@@ -21,7 +21,7 @@ from .retention import Best, Candidate, Policy, ranked, survivors
 from .step_files import Names, StepFile, check_recognisable, file_version, read_step
 
 # A listing that meets the writer's renames and deletions is taken again.
-_LISTINGS = 10
+_LISTINGS = 100
 
 
 class RunFolder:
@@ -36,7 +36,7 @@ class RunFolder:
         self.guard = threading.RLock()
         self._pinned: dict[int, str] = {}
         self._cache: dict[str, tuple[object, StepFile | None]] = {}
-        # So that a save costs the same however many steps are kept, `prune` stops looking at those kept for good.
+        # So that a save costs the same however many steps are kept, `surplus` stops looking at those kept for good.
         self._in_question: set[int] = set()
         self._needed_for_good: set[int] = set()
 
@@ -57,40 +57,50 @@ class RunFolder:
                 return []
 
     def scan(self) -> None:
-        """Learn everything from the disk, and change nothing there."""
+        """Learn everything from the disk, and change nothing there. If it fails, the steps are as they were."""
         with self.guard:
-            names = self.listing()
+            self.history.read()
+            names = self._step_names()
             for _ in range(_LISTINGS):
-                self.history.read()
-                self._read_files(names)
-                before, names = names, self.listing()
+                found = self._read_files(names)
+                before, names = names, self._step_names()
                 if names == before:
                     break
+            self.files, self.broken, self._pinned = found
             for event in self._unrecorded():
                 self.history.apply(event)
-            self._in_question, self._needed_for_good = set(self.files), set()
+            self._reconsider()
 
-    def _read_files(self, names: list[str]) -> None:
-        self.files, self.broken, self._pinned = {}, {}, {}
+    def _reconsider(self) -> None:
+        self._in_question, self._needed_for_good = set(self.files), set()
+
+    def _step_names(self) -> list[str]:
+        return [name for name in self.listing() if name.startswith(f"{self.names.prefix}-")]
+
+    def _read_files(self, names: list[str]) -> tuple[dict[int, StepFile], dict[int, CheckpointError], dict[int, str]]:
+        files: dict[int, StepFile] = {}
+        broken: dict[int, CheckpointError] = {}
+        pinned: dict[int, str] = {}
         self._cache = {name: self._cache[name] for name in names if name in self._cache}
         for step in sorted(found for found in map(self.names.step_of, names) if found is not None):
             try:
                 file = self._read(step, self.names.name(step))
             except CorruptError as error:
-                self.broken[step] = error
+                broken[step] = error
                 continue
-            if file is not None and file.base is not None and file.base not in self.files:
+            if file is not None and file.base is not None and file.base not in files:
                 cause = f"its base, {self.names.name(file.base)!r}, is missing or damaged"
-                self.broken[step] = damaged(self.names.path(step), cause)
-                self._pinned[file.base] = f"base of damaged {step}"
+                broken[step] = damaged(self.names.path(step), cause)
+                pinned[file.base] = f"base of damaged {step}"
             elif file is not None:
-                self.files[step] = file
+                files[step] = file
         for name in names:
             if (aside := self.names.step_set_aside(name)) is not None:
                 with contextlib.suppress(CorruptError):
                     file = self._read(aside, name)
                     if file is not None and file.base is not None:  # What is left of it can be read only with its base.
-                        self._pinned[file.base] = f"base of {name}"
+                        pinned[file.base] = f"base of {name}"
+        return files, broken, pinned
 
     def _read(self, step: int, name: str) -> StepFile | None:
         path = os.path.join(self.names.directory, name)
@@ -167,9 +177,13 @@ class RunFolder:
 
     def record(self, event: dict[str, Any]) -> None:
         with self.guard:
+            step = event["step"]
+            old = self.history.records[step].metrics if step in self.files else None
             self.history.append(event)
-            if event["step"] in self.files:
-                self._in_question.add(event["step"])
+            if old is not None:
+                self._in_question.add(step)
+                if any(old.get(name, value) != value for name, value in event["metrics"].items()):
+                    self._reconsider()  # If the best step got worse, any other may take its place.
 
     def add(self, file: StepFile, timings: dict[str, float]) -> None:
         """Take note of a step that has just been committed."""
@@ -178,8 +192,10 @@ class RunFolder:
             # Metrics that were recorded while the save ran are the newer ones.
             known = self.history.records.get(step)
             event = file.event | timings | ({"metrics": file.event["metrics"] | known.metrics} if known else {})
-            self.files[step] = file
+            replaced, self.files[step] = self.files.get(step), file
             self._in_question.add(step)
+            if replaced is not None:
+                self._reconsider()
             self.history.apply(event)  # The step exists, even if the history cannot be written.
             self.history.append(event, flush=True)
 
@@ -206,10 +222,18 @@ class RunFolder:
                 if step in bases:  # After a power cut, a delta must not come back without its base.
                     system.flush_path(self.names.directory)
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
+                    if self._is_still_ours(step):
+                        os.unlink(path)
             with self.guard:
                 bases.add(self.files.pop(step).base)
                 self._in_question.discard(step)
+
+    def _is_still_ours(self, step: int) -> bool:
+        """Whether nothing else has been put under the step's name since we looked."""
+        try:
+            return read_step(self.names, step, self.names.path(step)) is not None
+        except (CorruptError, UnsupportedError):
+            return False
 
     def set_aside(self, step: int) -> str:
         """Rename a damaged step, and say so in a sentence."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import UsageError, storage_errors
+from ..errors import storage_errors
 from ..format.checksums import crc32c
 from ..format.tree_json import TreeEncoder, decode_tree
 from ..storage import system
@@ -39,22 +39,6 @@ class StepRecord:
 _FIELDS = {found.name for found in fields(StepRecord)} - {"kept"}
 _SEAL = b'{"crc32c":"%08x",'
 _SEAL_BYTES = len(_SEAL % 0)
-
-
-def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    if not isinstance(metrics, Mapping | None):
-        raise UsageError(f"metrics must be a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}.")
-    numbers = {}
-    for name, value in (metrics or {}).items():
-        try:
-            if not isinstance(name, str) or isinstance(value, str | bytes):
-                raise TypeError
-            numbers[name] = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise UsageError(
-                f"A metric is a name and one real number, unlike {name!r}: {value!r}. Put other things in metadata=."
-            ) from None
-    return numbers
 
 
 class History:

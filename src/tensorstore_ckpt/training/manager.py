@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 import warnings
@@ -13,21 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError, storage_errors
-from ..format.tree_json import TreeEncoder
 from ..reading.load import load
-from ..reading.locations import URL, local_path
+from ..reading.locations import local_path
 from ..storage import system
 from ..storage.commit import make_folders
 from ..writing.session import SaveReport
+from .arguments import checked_base, checked_metadata, checked_metrics, whole_number
 from .background import Lane, PendingSave
 from .folder import RunFolder
-from .history import StepRecord, checked_metrics
+from .history import StepRecord
 from .lock import WriterLock
 from .resuming import newest_whole, read_step_with, set_aside
-from .retention import Best, Policy, whole_number
+from .retention import Best, Policy
 from .schedule import Preemption, Schedule
 from .statistics import RunStatistics, statistics_of
-from .step_files import RECORD_KEY, read_through
+from .step_files import read_through
 from .step_writer import StepWriter
 
 
@@ -61,8 +60,8 @@ class CheckpointManager:
         self._folder = RunFolder(directory, prefix)
         self._policy = Policy(keep_last, keep_every, keep_best)
         self._schedule = Schedule(every)
-        self._metadata = _checked_metadata(metadata)
-        self._base = _checked_base(options.pop("base", None), delta)
+        self._metadata = checked_metadata(metadata)
+        self._base = checked_base(options.pop("base", None), delta, self._folder.names)
         self._read_through = partial(read_through, threads=options.get("threads"))
         self._threads = options.get("threads")
         if options.get("container") not in (None, "file"):
@@ -154,7 +153,7 @@ class CheckpointManager:
         started, preempted = time.perf_counter(), self._preempted()
         step, numbers = whole_number(step, "step", 0), checked_metrics(metrics)
         epoch = self._epoch if epoch is None else whole_number(epoch, "epoch", 0)
-        metadata = self._metadata | _checked_metadata(metadata)
+        metadata = self._metadata | checked_metadata(metadata)
         self._enter(writing=True)
         self._make_room(step)
         known = self._folder.history.records.get(step)
@@ -165,8 +164,11 @@ class CheckpointManager:
         report = None
         if self._background and not preempted:
             snapshot = self._lane.buffers.capture(state, self._threads)
-            write = partial(self._writer.write, snapshot, event, started, time.perf_counter() - started)
-            self._lane.pending = PendingSave(write, f"step {step}")
+            stalled = time.perf_counter() - started
+            # It refers to `self`, so that the lock outlives the save even if the caller drops the manager.
+            self._lane.pending = PendingSave(
+                lambda: self._writer.write(snapshot, event, started, stalled), f"step {step}"
+            )
         else:
             report = self._writer.write(state, event, started, None)
             self._should_stop |= preempted
@@ -307,23 +309,5 @@ class CheckpointManager:
                 "and delete the later steps, call rewind() with the step to keep. To start over, use a new folder."
             )
         if step != latest and os.path.lexists(path):
-            self._folder.scan()  # It may be ours after all, if a save was interrupted just after its commit.
-            if step != self._folder.latest:
-                raise UsageError(f"Cannot save step {step}: {path!r} exists and is no step of this run. Move it away.")
+            raise UsageError(f"Cannot save step {step}: {path!r} exists and is no step of this run. Move it away.")
         self._resume_before(step)
-        self._resumed = True
-
-
-def _checked_metadata(metadata: Mapping[Any, Any] | None) -> dict[Any, Any]:
-    if not isinstance(metadata, Mapping | None) or RECORD_KEY in (metadata or {}):
-        raise UsageError(f"metadata must be a dict without the reserved key {RECORD_KEY!r}, not {metadata!r}.")
-    TreeEncoder("metadata").encode(dict(metadata or {}))  # Refuses now what a background save would refuse later.
-    return copy.deepcopy(dict(metadata or {}))
-
-
-def _checked_base(base: Any, delta: bool) -> str | None:
-    if base is None:
-        return None
-    if delta or not isinstance(base, str | os.PathLike):
-        raise UsageError("A run takes either delta=True, or as base= the path or Hub address of a checkpoint.")
-    return os.fspath(base) if URL.match(os.fspath(base)) else os.path.abspath(os.path.expanduser(base))

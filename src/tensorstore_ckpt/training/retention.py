@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import heapq
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 from ..errors import UsageError
-
-
-def whole_number(value: Any, argument: str, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise UsageError(f"{argument} must be an integer of at least {least}, not {value!r}.")
+from .arguments import whole_number
 
 
 class Candidate(NamedTuple):

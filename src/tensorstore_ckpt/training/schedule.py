@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import FrameType
 
 from ..errors import UsageError
-from .retention import whole_number
+from .arguments import whole_number
 
 _SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _INTERVAL = re.compile(r"(?P<count>\d+) *(?P<unit>step|epoch)s?|(?P<time>\d+\.?\d*) *(?P<of>[a-z]+?)s?")

@@ -22,10 +22,9 @@ from ..reading.checkpoint import open_whole
 from ..reading.engine import Request, read_tensors
 from ..reading.native import NativeSource
 from ..storage.files import LocalFile
+from .arguments import RECORD_KEY
 from .retention import Policy
 
-# The key in a checkpoint's metadata under which the manager keeps its record.
-RECORD_KEY = "tensorstore_ckpt.step"
 # Short enough that a temporary name, which is cut, still shows the whole step.
 _PREFIX = r"\w[\w.-]{0,31}"
 STEP_NAME = re.compile(rf"({_PREFIX})-(\d{{8,}})\.tsckpt")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import time
 from collections.abc import Callable, Mapping
@@ -10,11 +11,12 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..writing.session import SaveReport
+from .arguments import RECORD_KEY
 from .background import new_session
 from .folder import RunFolder
 from .resuming import read_step_with
 from .retention import Policy
-from .step_files import RECORD_KEY, StepFile, file_version, is_damage, read_through
+from .step_files import StepFile, file_version, is_damage, read_through
 
 # A delta above this share of its base's size does not pay for keeping the base.
 _PAYING_SHARE = 0.5
@@ -74,7 +76,12 @@ class StepWriter:
         names = self._folder.names
         options = self._options if base is None else {**self._options, "base": names.path(base)}
         session = new_session(names.path(event["step"]), event["metadata"] | {RECORD_KEY: record}, options)
-        report = session.save(state)
+        try:
+            report = session.save(state)
+        except BaseException:
+            with contextlib.suppress(CheckpointError):
+                self._folder.scan()  # The file may be there all the same, and need its base.
+            raise
         if self._first_save:
             self.warnings.append(partial(session.warn, report, about_base=base is None))
         self._first_save = False

@@ -1,0 +1,64 @@
+"""Checks of what a caller gives to a run. They fail at the call, and not later in a background save."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UsageError
+from ..format.tree_json import TreeEncoder
+from ..reading.locations import URL
+
+if TYPE_CHECKING:
+    from .step_files import Names
+
+# The key in a checkpoint's metadata under which the manager keeps its record.
+RECORD_KEY = "tensorstore_ckpt.step"
+
+
+def whole_number(value: Any, argument: str, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{argument} must be an integer of at least {least}, not {value!r}.")
+
+
+def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise UsageError(f"metrics must be a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}.")
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise UsageError(
+                f"A metric is a name and one real number, unlike {name!r}: {value!r}. Put other things in metadata=."
+            ) from None
+    return numbers
+
+
+def checked_metadata(metadata: Mapping[Any, Any] | None) -> dict[Any, Any]:
+    if not isinstance(metadata, Mapping | None) or RECORD_KEY in (metadata or {}):
+        raise UsageError(f"metadata must be a dict without the reserved key {RECORD_KEY!r}, not {metadata!r}.")
+    TreeEncoder("metadata").encode(dict(metadata or {}))
+    return copy.deepcopy(dict(metadata or {}))
+
+
+def checked_base(base: Any, delta: bool, names: Names) -> str | None:
+    if base is None:
+        return None
+    if delta or not isinstance(base, str | os.PathLike):
+        raise UsageError("A run takes either delta=True, or as base= the path or Hub address of a checkpoint.")
+    if URL.match(os.fspath(base)):
+        return str(os.fspath(base))
+    path: str = os.path.realpath(os.path.expanduser(base))
+    if os.path.dirname(path) == names.directory and names.step_of(os.path.basename(path)) is not None:
+        raise UsageError(f"The base {path!r} is a step of this run, and may be deleted. Pass delta=True instead.")
+    return path
