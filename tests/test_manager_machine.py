@@ -118,10 +118,10 @@ class Machine(RuleBasedStateMachine):
         self.run.record(data.draw(st.sampled_from(self.run.steps)), {"loss": loss})
 
     @precondition(lambda self: len(self.run.steps) > 1)
-    @rule(data=st.data(), crash=CRASHES)
-    def rewind(self, data, crash):
+    @rule(place=st.integers(0, 8), crash=CRASHES)
+    def rewind(self, place, crash):
         before = self.run.steps
-        step = data.draw(st.sampled_from(before))
+        step = before[place % len(before)]
         with self.crashing(crash):
             self.run.rewind(step)
             assert self.run.latest_step == self.run.history[-1].step == step
@@ -162,3 +162,26 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=settings().max_examples // 2, stateful_step_count=20)
+
+
+@pytest.mark.parametrize("moment", range(14))
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda machine, moment: machine.rewind(0, moment),
+        lambda machine, moment: machine.collect_garbage(1, moment),
+        lambda machine, moment: machine.save([(1, 0.0, False)], moment),
+    ],
+    ids=["rewind", "gc", "save"],
+)
+def test_a_crash_at_each_moment_of_deleting_a_delta_and_its_base(operation, moment):
+    machine = Machine()
+    try:
+        machine.start({"keep_last": 7, "keep_every": None, "keep_best": None, "delta": True, "background": False})
+        machine.save([(1, 0.0, thaw) for thaw in (False, True, False, False, True, False)], None)
+        assert [record.base for record in machine.run.history] == [None, 1, 1, None, 4, 4, None]
+        machine.restart(machine.options | {"keep_last": 1})
+        operation(machine, moment)
+        machine.every_file_is_a_step_that_loads()
+    finally:
+        machine.teardown()
