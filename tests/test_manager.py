@@ -156,8 +156,9 @@ def test_a_base_outside_the_run(tmp_path):
 
 
 def test_the_options_of_save_reach_the_files(tmp_path):
-    with tc.CheckpointManager(tmp_path, codec="none", chunk_size=4000, background=True) as run:
-        save_steps(run, [1])
+    rules = iter([tc.Rule("frozen", codec="none")])
+    with tc.CheckpointManager(tmp_path, rules=rules, chunk_size=4000, background=True) as run:
+        save_steps(run, [0, 1])
     with tc.open(run.path(1)) as checkpoint:
         assert checkpoint["frozen"].chunks == (1000,)
         assert_same(checkpoint["frozen"].mmap(), state_at(1)["frozen"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import sys
 import warnings
@@ -13,7 +12,8 @@ from typing import Any
 from ..errors import CheckpointWarning, UnsupportedError, UsageError, storage_errors
 from ..reading.live import LiveSource
 from ..reading.load import load
-from ..training.background import new_session
+from ..training.arguments import checked_metadata
+from ..training.background import new_session, reusable_options
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -32,8 +32,7 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
 
     def __init__(self, metadata: Mapping[Any, Any] | None = None, **options: Any) -> None:
         super().__init__()
-        self._metadata, self._options = metadata, {"container": "file"} | options
-        new_session(io.BytesIO(), metadata, self._options).close()  # Refuses bad options before training starts.
+        self._metadata, self._options = checked_metadata(metadata), reusable_options({"container": "file"} | options)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:

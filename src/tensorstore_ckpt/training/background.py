@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..errors import UsageError, suggestion
@@ -29,6 +30,16 @@ def new_session(path: Target, metadata: Mapping[Any, Any] | None, options: Mappi
             f"There is no option {name!r}. {suggestion(name, defaults, f'Those of save are {[*defaults]}.')}"
         )
     return Session(path, metadata, **{**defaults, **options})
+
+
+def reusable_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for many saves. Bad ones are refused now, and not hours later."""
+    reusable = {
+        name: tuple(value) if name == "rules" and isinstance(value, Iterator) else value
+        for name, value in options.items()
+    }
+    new_session(io.BytesIO(), None, reusable).close()
+    return reusable
 
 
 class PendingSave:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 from ..errors import CheckpointError
 from ..writing.session import SaveReport
 from .arguments import RECORD_KEY
-from .background import new_session
+from .background import new_session, reusable_options
 from .folder import RunFolder
 from .resuming import read_step_with
 from .retention import Policy
@@ -30,10 +29,10 @@ class StepWriter:
     """A delta is always against a full step, so a kept step needs at most one other file."""
 
     def __init__(self, folder: RunFolder, policy: Policy, delta: bool, options: Mapping[str, Any]) -> None:
-        new_session(io.BytesIO(), None, options).close()  # Refuses bad options now, not hours later.
+        self._options = reusable_options(options)
         # Messages, and calls that warn, for the caller's thread.
         self.warnings: list[str | Callable[[], None]] = []
-        self._folder, self._policy, self._delta, self._options = folder, policy, delta, options
+        self._folder, self._policy, self._delta = folder, policy, delta
         self._full_saves_due = 0
         self._checked: object = None
         self._deltas_since_check = 0
@@ -82,8 +81,7 @@ class StepWriter:
             with contextlib.suppress(CheckpointError):
                 self._folder.scan()  # The file may be there all the same, and need its base.
             raise
-        if self._first_save:
-            self.warnings.append(partial(session.warn, report, about_base=base is None))
+        self.warnings.append(partial(session.warn, report, about_base=base is None and self._first_save))
         self._first_save = False
         return report
 
