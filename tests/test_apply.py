@@ -95,3 +95,30 @@ def test_a_damaged_delta_or_a_second_application_changes_nothing(path):
     with pytest.raises(tc.BaseMismatchError):
         tc.apply(tc.dumps(new, base=old), into=new)
     assert_same(new, _pair()[1])
+
+
+def test_a_new_tensor_never_lands_in_one_that_only_ends_alike():
+    old = {"body.weight": weights(500), "first_head.bias": weights(90)}
+    delta = tc.dumps(
+        {"body.weight": old["body.weight"] + 1e-6, "other_head.bias": old["first_head.bias"] + 1e-6}, base=old
+    )
+    with pytest.raises(tc.BaseMismatchError, match="no place for 'other_head.bias'"):
+        tc.apply(delta, into=old)
+    assert_same(old["first_head.bias"], weights(90))
+
+
+@pytest.mark.parametrize(
+    "views", [lambda z: [z[:1].expand(4, 256)], lambda z: [z, z.conj()]], ids=["expanded", "conjugate"]
+)
+def test_torch_views_that_overlap(views):
+    roots = torch.randn(4, 256, dtype=torch.complex64)
+    old, before = views(roots), roots.clone()
+    with pytest.raises(tc.UsageError, match="overlap in memory"):
+        tc.apply(tc.dumps([view + torch.rand(4, 256) * 1e-5 for view in old], base=old), into=old)
+    assert_same(roots, before)
+
+
+def test_a_quantized_delta_is_refused_as_such():
+    base = tc.dumps({"w": weights(900)}, rules=tc.Rule("*", bits=8))
+    with pytest.raises(tc.UnsupportedError, match="'w' is quantized"):
+        tc.apply(tc.dumps({"w": weights(900)}, rules=tc.Rule("*", bits=8), base=base), into=tc.loads(base))

@@ -203,3 +203,28 @@ def test_targets_that_are_refused(tmp_path, monkeypatch):
         with pytest.raises(tc.UsageError, match=message):
             tc.save(OLD, target, **options)
     assert sorted(os.listdir()) == ["file.zarr", "folder", "pipe"]
+
+
+def test_a_folder_of_empty_folders_is_not_replaced(tmp_path):
+    (tmp_path / "runs/logs").mkdir(parents=True)
+    with pytest.raises(tc.UsageError, match="it holds 'logs'"):
+        tc.save(OLD, tmp_path / "runs")
+
+
+def test_ctrl_c_as_a_thread_starts_does_not_hang(path, monkeypatch):
+    start, calls = threading.Thread.start, itertools.count()
+
+    def interrupted(thread):
+        start(thread)
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+
+    tc.save(OLD, path)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tc.save(weights(2_000_000), path, threads=3)
+    for thread in threading.enumerate():
+        if thread.name == "tsckpt":
+            thread.join()
+    assert_only(path, OLD)

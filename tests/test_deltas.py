@@ -291,17 +291,18 @@ def test_a_delta_is_not_saved_over_its_own_chain(path):
     second = path.with_stem("second")
     tc.save(OLD, path)
     tc.save(NEW, second, base=path)
-    for base in (path, second, tc.open(second).tree, tc.load(path), tc.dumps(OLD)):
+    through_memory = tc.open(second, base=tc.load(path))
+    for base in (path, second, tc.open(second).tree, tc.load(path, select="t*"), tc.dumps(OLD), through_memory):
         with pytest.raises(tc.UsageError, match="the delta would need it"):
             tc.save(NEW, path, base=base)
     assert_same((tc.load(path), tc.load(second)), (OLD, NEW))
-    tc.save(OLD, second, base=tc.load(second))
 
 
 def test_a_base_that_shares_memory_with_the_state_is_refused():
     model = torch.nn.Linear(30, 30)
-    with pytest.raises(tc.UsageError, match="'weight' shares its memory with the base.*clone"):
-        tc.dumps(model.state_dict(), base=model.state_dict())
+    for rules in ([], [tc.Rule("*", prune=0.1)]):
+        with pytest.raises(tc.UsageError, match="'weight' shares its memory with the base.*clone"):
+            tc.dumps(model.state_dict(), base=model.state_dict(), rules=rules)
 
 
 def test_a_cycle_is_refused(tmp_path):
@@ -396,3 +397,32 @@ def test_installing_with_no_compiler(tmp_path):
     code = "import tensorstore_ckpt.cli.main as cli; print(cli.__file__); cli.main(['--version'])"
     printed = run_python(code, env={"PYTHONPATH": str(tmp_path / "site")})
     assert (printed.startswith(str(tmp_path)), printed.endswith("(residual codec: NumPy)\n")) == (True, True)
+
+
+def test_a_writers_base_may_change_once_add_returns(path):
+    old = {name: weights(500_000, seed=seed) for seed, name in enumerate("abcd")}
+    rolling, new = {name: array.copy() for name, array in old.items()}, {name: nudged(old[name]) for name in old}
+    with tc.Writer(path, base=rolling, threads=2) as writer:
+        for name, array in new.items():
+            writer.add(name, array)
+            rolling[name][...] = array
+    assert_same(tc.load(path, base=old), new)
+
+
+@pytest.mark.parametrize("sizes", [[40_000] * 12, range(10_000, 130_000, 10_000)], ids=["one size", "other sizes"])
+def test_a_chain_of_a_growing_tensor_stays_cheap(tmp_path, bytes_read, sizes):
+    state = weights((500, 100))
+    for step, size in enumerate(sizes):
+        state = np.concatenate([nudged(state, step), state[:7]])
+        tc.save([state], tmp_path / str(step), base=tmp_path / str(step - 1) if step else None, chunk_size=size)
+    bytes_read.clear()
+    assert_same(tc.load(tmp_path / "11", threads=1), [state])
+    assert sum(bytes_read) < 2 * sum(file.stat().st_size for file in tmp_path.iterdir())
+
+
+def test_a_given_base_may_be_further_down_the_chain(tmp_path, base):
+    tc.save(NEW, tmp_path / "first", base=base)
+    tc.save(NEW | {"more": np.ones(1)}, tmp_path / "second", base=tmp_path / "first")
+    assert_same(
+        tc.load(tmp_path / "second", base=base.rename(tmp_path / "moved"), select="t*"), {"tuned": NEW["tuned"]}
+    )

@@ -238,3 +238,22 @@ def test_a_real_model(tmp_path, bits, most):
             errors = np.abs(checkpoint[name][...] - array).ravel()
             assert (errors <= checkpoint[name].quantized().scales.repeat(64)[: array.size]).all()
             assert bits != 8 or np.linalg.norm(errors) < 0.02 * np.linalg.norm(array)
+
+
+def test_a_type_with_no_infinity_gets_its_largest_value():
+    data = tc.dumps(np.array([0, -math.inf, 1000], "f4"))
+    with pytest.warns(tc.CheckpointWarning, match="2 values"):
+        assert tc.load(data, rules=tc.Rule("*", dtype="fp8")).tolist() == [0, -448, 448]
+    assert tc.load(data, dtype="fp8").tolist() == [0, -448, 448]
+    assert tc.load(data, rules=tc.Rule("*", dtype="fp16")).tolist() == [0, -math.inf, 1000]
+
+
+def test_a_quantized_tensor_is_read_about_once_and_can_be_cached(tmp_path, bytes_read):
+    report = tc.save([weights(4_000_000)], tmp_path / "x", rules=tc.Rule("*", bits=4))
+    bytes_read.clear()
+    tc.load(tmp_path / "x", threads=1)
+    assert sum(bytes_read) < 1.1 * report.stored_bytes
+    checkpoint = tc.open(tmp_path / "x", cache_bytes=20_000_000)
+    assert_same(checkpoint["0"][...], checkpoint["0"][...])
+    stats = checkpoint.cache_stats()
+    assert (stats.hits, stats.bytes_read) == (stats.misses, pytest.approx(report.stored_bytes, rel=0.01))

@@ -9,7 +9,7 @@ PACKAGE = Path(tc.__file__).parent
 # A layer imports only from itself and from those before it.
 LAYERS = [
     *("version", "errors", "caching", "parallel", "progress", "format", "codecs", "storage", "containers", "arrays"),
-    *("frameworks", "sources", "rules", "reading", "writing", "operations", "training", "integrations"),
+    *("frameworks", "sources", "rules", "lossy", "reading", "writing", "operations", "training", "integrations"),
     *("cli", "__init__", "__main__"),
 ]
 
@@ -25,11 +25,18 @@ def test_the_public_names():
         *("CheckpointError", "NotFoundError", "CorruptError", "UnsupportedError", "ReplacedError"),
         *("StorageError", "UsageError", "BaseMismatchError", "CheckpointWarning"),
         *("CheckpointManager", "Best", "StepRecord", "RunStatistics", "save_async", "PendingSave"),
+        *("estimate", "Estimate", "merge_lora"),
         *("load_into", "check_fit", "FitReport", "capture", "restore", "StepHook"),
     }
     assert all(hasattr(tc, name) for name in tc.__all__)
-    assert _public(tc.Checkpoint) == {"id", "metadata", "tree", "stream", "close", "keys", "values", "items", "get"}
-    assert _public(tc.Tensor) == {"shape", "ndim", "size", "dtype", "chunks", "nbytes", "stored_bytes", "read", "mmap"}
+    assert _public(tc.Checkpoint) == {
+        *("id", "metadata", "tree", "stream", "zarr_store", "cache_stats", "close"),
+        *("keys", "values", "items", "get"),
+    }
+    assert _public(tc.Tensor) == {
+        *("shape", "ndim", "size", "dtype", "chunks", "nbytes", "stored_bytes"),
+        *("read", "mmap", "quantized", "sparsity"),
+    }
     assert _public(tc.Writer) == {"add", "tie", "close", "abort"}
     assert _public(tc.CheckpointManager) == {
         *("steps", "latest_step", "best_step", "history", "statistics", "should_stop"),

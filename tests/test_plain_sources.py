@@ -1,17 +1,20 @@
 """Zarr groups and HDF5 files that we did not write, as sources."""
 
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numcodecs
 import numpy as np
 import pytest
+import safetensors.numpy
 import zarr
 
 import tensorstore_ckpt as tc
-from support import assert_same, random_bits, weights
+from support import assert_same, random_bits, run_python, weights
 
 STATE = {
     "big": random_bits("f4", (700, 900)),
@@ -106,3 +109,45 @@ def test_hdf5_links_text_and_what_is_left_out(tmp_path):
         loaded = tc.load(tmp_path / "x.h5")
     assert_same(loaded, {"a": weights(5), "hard": weights(5), "names": [b"x", b"y"], "soft": weights(5)})
     assert loaded["a"] is loaded["hard"] is loaded["soft"]
+
+
+def test_a_source_that_changes_while_it_is_open_is_never_misread(plain, tmp_path):
+    with tc.open(plain) as checkpoint:
+        assert_same(checkpoint["scalar"][...], STATE["scalar"])
+        if os.path.isdir(plain):
+            os.rename(plain, tmp_path / "elsewhere")
+        else:
+            Path(plain).write_bytes(bytes(os.path.getsize(plain) + 1))
+        with pytest.raises(tc.ReplacedError):
+            checkpoint["big"][0]
+    with pytest.raises(tc.UsageError, match="is closed"):
+        checkpoint["big"][0]
+
+
+def test_forked_workers_share_a_source(plain):
+    code = """
+        import os, sys, tensorstore_ckpt as tc
+        checkpoint = tc.open(sys.argv[1])
+        expected = checkpoint["big"][:99].tobytes()
+        child = os.fork()
+        assert all(checkpoint["big"][:99].tobytes() == expected for _ in range(5))
+        sys.exit(bool(child and os.waitpid(child, 0)[1]))
+    """
+    run_python(code, plain)
+
+
+def test_a_foreign_file_is_not_converted_in_place_and_keeps_its_attributes(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("group/a", data=weights(5)).attrs["scale"] = 0.5
+    with pytest.raises(tc.UsageError, match="in place"):
+        tc.convert(tmp_path / "x.h5", tmp_path / "x.h5")
+    tc.convert(tmp_path / "x.h5", tmp_path / "y.h5")
+    assert tc.open(tmp_path / "y.h5").metadata == {"tensorstore_ckpt.attributes": {"group/a": {"scale": 0.5}}}
+
+
+def test_a_safetensors_file_that_is_copied_over_while_it_is_open(tmp_path):
+    safetensors.numpy.save_file({"a": weights(9)}, tmp_path / "x")
+    with tc.open(tmp_path / "x") as checkpoint:
+        (tmp_path / "x").write_bytes(safetensors.numpy.save({"a longer name": weights(9), "a": weights(9, seed=1)}))
+        with pytest.raises(tc.ReplacedError):
+            checkpoint["a"][...]

@@ -184,6 +184,7 @@ def test_like_restores_the_callers_types():
         ({"layers": [B]}, "has 1 items, but 2 were saved"),
         ({"layers": [B, A]}, r"like\['layers'\]\[1\] has the shape \(4, 5\), but \(6,\)"),
         ({"step": Moments(0, A)}, "is a Moments, but 9 was saved"),
+        ({"step": A}, "is a tensor, but a int"),
         ({"model": A}, "is a tensor, but a dict"),
         (dataclasses.make_dataclass("Part", ["step"])(0), r"no place for the saved \['model', 'layers'\]"),
     ],
@@ -199,3 +200,7 @@ def test_dtype_casts_only_real_floats_with_axes(dtype):
     loaded = tc.loads(tc.dumps({"w": A, "fp8": A.astype(ml_dtypes.float8_e5m2)} | kept), dtype=dtype)
     narrow = {"w": A.astype("bfloat16"), "fp8": A.astype(ml_dtypes.float8_e5m2).astype("f4").astype("bfloat16")}
     assert_same(loaded, narrow | kept)
+
+
+def test_an_open_checkpoint_inside_a_state_keeps_its_tree():
+    assert_same(tc.loads(tc.dumps({"run": tc.open(tc.dumps(NESTED))})), {"run": NESTED})

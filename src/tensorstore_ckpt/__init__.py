@@ -21,6 +21,8 @@ from .integrations.training_state import capture, restore
 from .operations.apply import apply
 from .operations.convert import convert
 from .operations.diff import DiffReport, diff
+from .operations.estimate import Estimate, estimate
+from .operations.lora.merge import merge_lora
 from .operations.verify import VerifyReport, verify
 from .reading.checkpoint import Checkpoint, open
 from .reading.load import load, loads
@@ -45,6 +47,7 @@ __all__ = [
     "CheckpointWarning",
     "CorruptError",
     "DiffReport",
+    "Estimate",
     "FitReport",
     "NotFoundError",
     "PendingSave",
@@ -67,9 +70,11 @@ __all__ = [
     "convert",
     "diff",
     "dumps",
+    "estimate",
     "load",
     "load_into",
     "loads",
+    "merge_lora",
     "open",
     "restore",
     "save",

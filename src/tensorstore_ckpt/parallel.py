@@ -117,8 +117,7 @@ class Workers:
         """Drop the jobs that have not started and wait for the others."""
         self._closed = True
         started, self._started = self._started, []
-        for _ in started:
-            self._queue.put(None)
+        self._queue.put(None)
         for thread in started:
             if thread is not threading.current_thread():  # The garbage collector may call us on any thread.
                 thread.join()
@@ -144,3 +143,4 @@ class Workers:
             if not self._closed:
                 task.run()
             del task
+        self._queue.put(None)  # Passed on, it also reaches a thread whose start Ctrl-C kept us from noting.

@@ -9,7 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("whole", "sizes", "memory", "delta_sizes", "delta_speed", "lossy")
+SECTIONS = ("whole", "sizes", "memory", "delta_sizes", "delta_speed", "lossy", "training")
 
 
 def main() -> None:

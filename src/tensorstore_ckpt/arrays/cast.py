@@ -30,6 +30,10 @@ def largest_finite(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
+def has_infinity(dtype: DType) -> bool:
+    return bool(np.isinf(convert(convert(np.array(np.inf), dtype.numpy), np.dtype(np.float32))))
+
+
 class _CastArray(Array):
     def __init__(self, source: Array, dtype: DType) -> None:
         self.dtype = dtype
@@ -38,6 +42,9 @@ class _CastArray(Array):
 
     def read_box(self, box: Box, out: NDArray) -> None:
         values = self._source.values(box).view(self._source.dtype.numpy)
+        if not has_infinity(self.dtype):  # As torch does; NumPy would give NaN.
+            largest = largest_finite(self.dtype)
+            values = convert(values, np.dtype(np.float64)).clip(-largest, largest)
         out[...] = convert(values, self.dtype.numpy).view(self.dtype.carrier)
 
     def prepared(self, grid: Grid) -> Array:

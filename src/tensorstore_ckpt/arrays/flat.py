@@ -46,6 +46,7 @@ class FileArray(FlatArray):
 
     def _read_run(self, start: int, out: NDArray) -> None:
         self._file.read_into(self._offset + start * self.dtype.itemsize, as_bytes(out))
+        self._file.confirm_unchanged()
 
     def prepared(self, grid: Grid) -> Array:
         return self if grid.contiguous else super().prepared(grid)
@@ -55,6 +56,7 @@ class FileArray(FlatArray):
         return self._offset % min(8, self.dtype.itemsize) == 0
 
     def map(self) -> NDArray:
+        self._file.confirm_unchanged()
         return map_values(self._file, self._offset, self)
 
 

@@ -10,6 +10,7 @@ from ..format.dtypes import DType, NDArray
 from ..format.grid import Shape, ceil_div
 from .array import Array
 from .flat import FlatArray
+from .recent import remembering
 
 # Four elements of 2, 4 or 6 bits fill whole bytes.
 _GROUP = 4
@@ -46,7 +47,7 @@ def unpack(stream: NDArray, bits: int) -> NDArray:
 class UnpackedArray(FlatArray):
     def __init__(self, stream: Array, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
-        self._stream = stream
+        self._stream = remembering(stream)
 
     def _read_run(self, start: int, out: NDArray) -> None:
         bits, skip = self.dtype.bits, start % _GROUP

@@ -14,13 +14,14 @@ from .array import Array
 from .cast import convert, largest_finite
 from .flat import FlatArray
 from .packed import UnpackedArray
+from .recent import remembering
 
 
 class DequantizedArray(FlatArray):
     def __init__(self, encoding: Quantized, arrays: Sequence[Array]) -> None:
         super().__init__(encoding.shape, DTYPES[encoding.dtype])
         self._encoding = encoding
-        self._arrays = arrays
+        self._arrays = [remembering(array) for array in arrays]
 
     @property
     def codes(self) -> Array:

@@ -11,14 +11,14 @@ import typer
 from ..codecs import residual
 from ..errors import BaseMismatchError, CheckpointError, CorruptError, UsageError
 from ..version import __version__
-from . import checking, converting, listing, runs, show
+from . import checking, converting, estimating, listing, runs, show
 from .options import DAMAGED_OR_DIFFERENT, FAILURE, USAGE
 from .output import print_json, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (listing.info, listing.ls, show.show, checking.verify, checking.diff, converting.convert):
     app.command()(command)
-for run_command in (runs.log, runs.gc):
+for run_command in (estimating.estimate, runs.log, runs.gc):
     app.command()(run_command)
 
 

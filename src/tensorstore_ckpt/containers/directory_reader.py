@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from ..errors import CorruptError, MissingFileError, ReplacedError, damaged, storage_errors
+from ..errors import CorruptError, MissingFileError, damaged, storage_errors
 from ..format.checksums import Bytes
 from ..format.manifest import Manifest
 from ..format.paths import MANIFEST_KEY, OWN_FOLDER, TABLE_KEY, ZARR_JSON
 from ..format.table import Row
-from ..storage.files import Descriptor, File, LocalFile, closed_error
+from ..storage.files import Descriptor, File, LocalFile, closed_error, replaced
 from .base import ATTRIBUTE, ArrayEntry, ContainerReader, array_entries, read_manifest_range
 from .zarr_metadata import TRAILER, array_document, shard_index, zarr_keys
 
@@ -32,13 +32,11 @@ def is_ours(path: str) -> bool:
 
 
 def files_under(path: str) -> Iterator[str]:
-    """The key of everything in a directory that is not itself a directory."""
+    """The key of everything in a directory that holds nothing further: its files, and its empty folders."""
     with os.scandir(path) as entries:
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from (f"{entry.name}/{key}" for key in files_under(entry.path))
-            else:
-                yield entry.name
+            inner = list(files_under(entry.path)) if entry.is_dir(follow_symlinks=False) else []
+            yield from [f"{entry.name}/{key}" for key in inner] or [entry.name]
 
 
 class DirectoryReader(ContainerReader):
@@ -78,7 +76,7 @@ class DirectoryReader(ContainerReader):
                 return
         except OSError:
             pass
-        raise ReplacedError(f"{self.label!r} was replaced or deleted after it was opened. Open it again.") from None
+        raise replaced(self.label) from None
 
     def _read_object(self, key: str) -> bytes:
         file = self._object(key)

@@ -40,6 +40,7 @@ def _check_replaceable(label: str, path: str) -> None:
             ) from error
         ours = {MANIFEST_KEY, TABLE_KEY, MARKER_KEY, OFFSETS_KEY, *zarr_keys(manifest)}
         ours |= {layout.object_key(at, 0) for at, layout, _ in array_entries(manifest) if layout.placement == "blob"}
+    ours |= {folder for key in ours for folder in parent_groups(key)}
     for key in files_under(path):
         if key not in ours:
             raise UsageError(f"Cannot replace {label!r}: it holds {key!r}, which is no part of a checkpoint. {remedy}")

@@ -135,6 +135,11 @@ class Hdf5Writer(ContainerWriter):
         assert self._output is not None
         try:
             yield
+        except Exception as error:  # Ctrl-C in a callback comes out of h5py as the cause of another error.
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, KeyboardInterrupt):
+                cause = cause.__cause__ or cause.__context__
+            raise cause or error from None
         finally:
             self._output.check()
 

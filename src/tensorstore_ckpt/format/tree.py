@@ -22,6 +22,12 @@ class TensorRef:
     index: int
 
 
+class HoldsTree:
+    """Wherever it stands in a state, its `tree` is saved in its place."""
+
+    tree: Any
+
+
 def key_text(key: object) -> str:
     """What a key adds to a tensor's name."""
     # `str()` of an enum member is its name, but its value is what is stored.

@@ -18,7 +18,7 @@ from ..errors import UnsupportedError, damaged
 from .dtypes import DTYPES, from_numpy
 from .limits import MAX_NESTING
 from .manifest import escape_text, unescape_text
-from .tree import Children, Keys, TensorRef, children, is_named_tuple, is_namespace, location, named_tuple
+from .tree import Children, HoldsTree, Keys, TensorRef, children, is_named_tuple, is_namespace, location, named_tuple
 
 # Given a value that is not plain, returns its index as a tensor, or None if it is no tensor.
 FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
@@ -38,6 +38,8 @@ class TreeEncoder:
 
     def encode(self, value: Any, keys: Keys = (), tensors: bool = True) -> Any:
         """`value` as data for a JSON encoder. Keys and set members may hold no `tensors`."""
+        if isinstance(value, HoldsTree):
+            value = value.tree
         if type(value) is not np.ndarray and (node := _encode_plain(value)) is not _NOT_PLAIN:
             return node
         if tensors and (index := self._find_tensor(keys, value)) is not None:

@@ -54,6 +54,10 @@ class Framework(ABC):
         """A live tensor's own memory as its carrier, if it is plain memory of this process."""
         return None
 
+    def footprint(self, tensor: Any) -> NDArray | None:
+        """An array with a live tensor's addresses, to test for overlap. It may point into a GPU: never read it."""
+        return None
+
     @abstractmethod
     def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
         """Overwrite a live tensor. `carrier` may be what `writable` returned, filled in already."""

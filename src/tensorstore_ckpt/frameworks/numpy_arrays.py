@@ -69,6 +69,9 @@ class NumpyFramework(Framework):
             raise UnsupportedError("it is read-only. Pass a copy.")
         return np.asarray(tensor).view(checked_dtype(tensor.dtype).carrier) if tensor.dtype.isnative else None
 
+    def footprint(self, tensor: NDArray) -> NDArray | None:
+        return tensor if tensor.size else None
+
     def assign(self, tensor: NDArray, carrier: NDArray, dtype: DType) -> None:
         if not np.may_share_memory(tensor, carrier):
             tensor[...] = carrier.view(dtype.numpy)

@@ -14,8 +14,12 @@ from .numpy_arrays import NumpyFramework
 _ALIASES = {"np": "numpy", "pt": "torch", "pytorch": "torch"}
 
 
-@functools.cache
 def framework_named(name: str) -> Framework:
+    return _framework(name if isinstance(name, str) else repr(name))
+
+
+@functools.cache
+def _framework(name: str) -> Framework:
     if name in _ALIASES:
         return framework_named(_ALIASES[name])
     try:

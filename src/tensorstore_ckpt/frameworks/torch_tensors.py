@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,13 @@ class TorchFramework(Framework):
         if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS or not _in_memory(tensor):
             return None
         return _carrier(tensor.detach(), _FROM_TORCH[tensor.dtype])
+
+    def footprint(self, tensor: Any) -> NDArray | None:
+        if tensor.is_sparse or not tensor.numel() or tensor.device.type not in ("cpu", "cuda"):
+            return None
+        interface = {"version": 3, "typestr": f"|V{tensor.itemsize}", "data": (tensor.data_ptr(), True)}
+        layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
+        return np.asarray(SimpleNamespace(__array_interface__=interface | layout))
 
     def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
         own = self.writable(tensor)

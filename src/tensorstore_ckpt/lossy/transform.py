@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays.array import Array
-from ..arrays.cast import convert, largest_finite
+from ..arrays.cast import convert, has_infinity, largest_finite
 from ..arrays.packed import pack, packed_bytes
 from ..codecs.quantization import dequantize, quantize
 from ..errors import UnsupportedError
@@ -96,7 +96,7 @@ def _transform_piece(source: Array, steps: Steps, start: int, stop: int, outputs
     elif steps.threshold is not None:
         pruned = np.abs(original) < np.float64(steps.threshold)
     values = np.where(pruned, 0, values)
-    overflowing = finite & (np.abs(values) > largest)
+    overflowing = (np.abs(values) > largest) & (finite | (not has_infinity(steps.dtype)))
     np.copyto(values, np.copysign(largest, values), where=overflowing, casting="unsafe")
 
     if steps.quantized is not None:

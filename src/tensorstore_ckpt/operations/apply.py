@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from ..arrays.array import Array, MemoryArray, part
+from ..arrays.array import Array, part
 from ..arrays.tensor_data import TensorData
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
 from ..format.dtypes import NDArray
-from ..format.encodings import SparseCoo
+from ..format.encodings import Quantized, SparseCoo
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_of
 from ..parallel import Workers
-from ..reading.counterparts import Counterparts
+from ..reading.checkpoint import Checkpoint
 from ..reading.delta_array import DeltaArray
 from ..reading.live import LiveSource
 from ..reading.locations import Location
 from ..reading.opener import open_source
 from ..sources.base import Source
+from .overlaps import find_overlap
 
 _UNCHANGED = "Nothing was changed."
 
@@ -45,6 +46,8 @@ def apply(delta: Location, into: Any, *, threads: int | None = None) -> None:
     `into` is the base: a state in memory, or an object with a `state_dict()`. Every chunk is decoded and checked before
     any tensor changes, so a refusal leaves them all as they were. Tensors that the delta lacks are left alone.
     """
+    if isinstance(delta, Checkpoint):
+        raise UsageError("apply opens the delta itself, with `into` as its base. Pass its path or its bytes.")
     live = LiveSource(into.state_dict() if hasattr(into, "state_dict") else into, root="into")
     source = open_source(delta, live)
     try:
@@ -71,12 +74,15 @@ def apply(delta: Location, into: Any, *, threads: int | None = None) -> None:
 
 
 def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
-    counterparts = Counterparts(live)
     # For each distinct live tensor, the first tensor of the delta that goes into it.
     claimed: dict[Hashable, tuple[str, TensorData]] = {}
-    for number, name in enumerate(source.names):
-        new = source.tensor(number)
-        index = _target_index(name, new, live, counterparts)
+    for number, index in enumerate(_places(source, live)):
+        name, new = source.names[number], source.tensor(number)
+        if isinstance(new.kind.encoding, Quantized) and any(isinstance(array, DeltaArray) for array in new.arrays):
+            raise UnsupportedError(
+                f"{name!r} is quantized, and its delta is against codes that `into` does not have. {_UNCHANGED} "
+                "Use load_into, with the base's file."
+            )
         old = live.tensor(index)
         first_name, first = claimed.setdefault(old.identity or index, (name, new))
         if first is not new:
@@ -102,17 +108,34 @@ def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
         yield _Update(number, index, framework, memory, self_contained, unchanged)
 
 
-def _target_index(name: str, new: TensorData, live: LiveSource, counterparts: Counterparts) -> int:
-    def fits(index: int) -> bool:
-        return (live.tensor(index).dtype, live.tensor(index).shape) == (new.dtype, new.shape)
+def _places(source: Source, live: LiveSource) -> list[int]:
+    """For each tensor of the delta, its index in `live`. All the names may differ by one and the same prefix."""
 
-    index = counterparts.find([name], fits)
-    if index is None:
+    def place(number: int, cut: str, added: str) -> int | None:
+        name, new = source.names[number], source.tensor(number)
+        index = live.indexes.get(added + name[len(cut) :]) if name.startswith(cut) else None
+        old = None if index is None else live.tensor(index)
+        return index if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape) else None
+
+    first = next(iter(source.names), "")
+    prefixes = [("", ""), *((first[: cut.end()], "") for cut in re.finditer("[/.]", first))]
+    prefixes += [
+        ("", name[: -len(first)]) for name in live.names if first and name.endswith((f"/{first}", f".{first}"))
+    ]
+    candidates = [[place(number, *pair) for number in range(len(source.names))] for pair in prefixes]
+    complete = [[index for index in found if index is not None] for found in candidates if None not in found]
+    if complete and (len(complete) == 1 or None not in candidates[0]):
+        return complete[0]
+    if complete:
         raise BaseMismatchError(
-            f"`into` has no place for {name!r}, {new.dtype.name} {new.shape}. {_UNCHANGED} A delta that adds, reshapes "
-            "or retypes tensors cannot be applied in place: use load(delta, base=)."
+            f"`into` has several places for {first!r}. {_UNCHANGED} Pass only the part that is the base."
         )
-    return index
+    number = min(candidates, key=lambda found: found.count(None)).index(None)
+    new = source.tensor(number)
+    raise BaseMismatchError(
+        f"`into` has no place for {source.names[number]!r}, {new.dtype.name} {new.shape}. {_UNCHANGED} "
+        "A delta that adds, reshapes or retypes tensors cannot be applied in place: use load(delta, base=)."
+    )
 
 
 def _equal(first: TensorData, second: TensorData) -> bool:
@@ -124,24 +147,16 @@ def _equal(first: TensorData, second: TensorData) -> bool:
 
 
 def _refuse_overlaps(live: LiveSource, updates: list[_Update]) -> None:
-    """A write to one of two overlapping views, such as a matrix and its transpose, would change the other."""
-    changing = {live.tensor(update.live_index).identity for update in updates if not update.unchanged}
-    distinct = {live.tensor(update.live_index).identity: update.live_index for update in updates}
-    spans = [
-        (byte_bounds(array.carrier), index, array.carrier)
-        for index in distinct.values()
-        if isinstance(array := live.tensor(index).arrays[0], MemoryArray) and array.nbytes
-    ]
-    reaching: list[tuple[int, int, NDArray]] = []
-    for (start, stop), index, memory in sorted(spans, key=lambda span: span[:2]):
-        reaching = [earlier for earlier in reaching if earlier[0] > start]
-        for _, other, other_memory in reaching:
-            if changing & {live.tensor(i).identity for i in (index, other)} and np.shares_memory(memory, other_memory):
-                raise UsageError(
-                    f"{live.names[other]!r} and {live.names[index]!r} overlap in memory, so neither can be updated in "
-                    f"place. {_UNCHANGED} Use load(delta, base=) instead."
-                )
-        reaching.append((stop, index, memory))
+    footprints = {
+        live.names[update.live_index]: footprint
+        for update in updates
+        if (footprint := update.framework.footprint(live.owners[update.live_index])) is not None
+    }
+    if names := find_overlap(footprints, {live.names[update.live_index] for update in updates if not update.unchanged}):
+        raise UsageError(
+            f"Elements of {names[0]!r} and {names[1]!r} overlap in memory, so they cannot be updated in place. "
+            f"{_UNCHANGED} Use load(delta, base=) instead."
+        )
 
 
 def _decode(array: Array, out: NDArray | None, workers: Workers) -> None:

@@ -8,7 +8,7 @@ from ..format.manifest import BaseReference
 from ..sources.base import Source
 from .counterparts import Counterparts
 
-HOW_TO_POINT = "Pass the right one as base= (--base on the command line)."
+HOW_TO_POINT = "Pass the right one as base= (--base on the command line, or --source-base for `convert`)."
 
 
 class BaseLink:

@@ -6,11 +6,12 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..arrays.array import Array, ChunkedArray
+from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
 from ..format.dtypes import NDArray
 from ..rules import integer
@@ -52,7 +53,7 @@ class ChunkCache:
         with self._locked():
             return replace(self._stats)
 
-    def chunk(self, owner: Hashable, array: Array, index: int) -> NDArray:
+    def chunk(self, owner: Hashable, array: Array, index: int, stored_bytes: Callable[[int], int]) -> NDArray:
         key = (owner, index)
         with self._locked():
             if key in self._chunks:
@@ -61,10 +62,7 @@ class ChunkCache:
                 return self._chunks[key]
         start = time.perf_counter()
         values = array.chunk_values(index)
-        seconds, stored = (
-            time.perf_counter() - start,
-            array.row(index).length if isinstance(array, StoredArray) else values.nbytes,
-        )
+        seconds, stored = time.perf_counter() - start, stored_bytes(index)
         with self._locked():
             stats = self._stats
             stats.misses += 1
@@ -87,14 +85,21 @@ class ChunkCache:
 
 
 class CachedArray(ChunkedArray):
-    def __init__(self, cache: ChunkCache, owner: Hashable, array: Array) -> None:
+    def __init__(self, cache: ChunkCache, owner: Hashable, data: TensorData) -> None:
+        self._data, array = data, data.dense()
         self.dtype, self.grid = array.dtype, array.grid
         self._cache = cache
         self._owner = owner
         self._array = array
 
     def chunk_values(self, index: int) -> NDArray:
-        return self._cache.chunk(self._owner, self._array, index)
+        return self._cache.chunk(self._owner, self._array, index, self._stored_bytes)
+
+    def _stored_bytes(self, index: int) -> int:
+        """The chunks of an encoded or foreign tensor count for an equal share each."""
+        if isinstance(self._array, StoredArray):
+            return self._array.row(index).length
+        return sum(array.stored_bytes() for array in self._data.arrays) // self.grid.count
 
     def _decode_chunk(self, index: int, out: NDArray) -> None:
         out[...] = self.chunk_values(index)

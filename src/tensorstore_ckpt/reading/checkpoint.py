@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ..caching import cached_property
 from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
-from ..format.tree import TensorRef, replace_refs, tensor_name, tensor_refs
+from ..format.tree import HoldsTree, TensorRef, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
 from ..lossy.source import LossySource, overflow_complaints
 from ..progress import ProgressArgument
@@ -27,7 +27,7 @@ from .tensor import Tensor, recipe_for
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
 
-class Checkpoint(Mapping[str, Tensor]):
+class Checkpoint(Mapping[str, Tensor], HoldsTree):
     """A read-only mapping from names to lazy tensors. Get one from `open`.
 
     It serves many threads, survives `fork`, and pickles as a reference to the version that it opened.
@@ -229,11 +229,6 @@ def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[st
     """A view of a part of an open checkpoint."""
     tree = narrow(checkpoint._refs(), checkpoint._source.label, prefix, select)
     return Checkpoint(checkpoint._source, checkpoint._framework, [tree], owner=False)
-
-
-def as_tree(state: Any) -> Any:
-    """An open checkpoint stands for the state that it holds."""
-    return state.tree if isinstance(state, Checkpoint) else state
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..arrays.array import Array, fill_region, part
+from ..arrays.recent import remembering
 from ..caching import cached_property
 from ..codecs import residual
 from ..containers.base import ArrayEntry, ContainerReader
@@ -38,7 +39,9 @@ class DeltaArray(StoredArray):
 
     @cached_property
     def _base(self) -> Array:
-        return self.counterpart[1].resident()
+        base = self.counterpart[1].resident()
+        # Where the grids differ, each link of a chain would otherwise double the chunks to decode.
+        return base if base.grid.chunks == self.grid.chunks else remembering(base)
 
     @property
     def unchanged(self) -> bool:

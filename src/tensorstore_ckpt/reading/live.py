@@ -66,6 +66,12 @@ class LiveSource(Source):
     def paths(self) -> set[str]:
         return {path for source in self._lazy_sources() for path in source.paths()}
 
+    def foreign_paths(self) -> set[str]:
+        """The files of other formats that lazy tensors are read from."""
+        return {
+            path for source in self._lazy_sources() if source.id is None and source.address for path in source.paths()
+        }
+
     def depth(self) -> int:
         return max((source.depth() for source in self._lazy_sources()), default=0)
 

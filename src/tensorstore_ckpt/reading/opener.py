@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 
-from ..errors import CheckpointError, MissingFileError, ReplacedError, UnsupportedError, damaged
+from ..errors import CheckpointError, MissingFileError, UnsupportedError, damaged
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..format.paths import is_path_hint
 from ..sources import hub
 from ..sources.base import Source
+from ..storage.files import replaced
 from .base_link import HOW_TO_POINT, BaseLink, describe, mismatch
 from .locations import Location, open_location
 from .native import NativeSource
@@ -58,13 +59,30 @@ def _link(
         if reference.id and base.id and base.id != reference.id:
             if owner:
                 base.close()
-            raise mismatch(delta.label, reference, base, f"its id is {base.id}")
+            if given is not None and (between := _through_hint(delta, reference, given, above)):
+                return BaseLink(delta.label, reference, between, owner=True)
+            cause = f"its id is {base.id} (if only its chunks differ, pass base=open(path).tree)"
+            raise mismatch(delta.label, reference, base, cause)
     except MissingFileError as error:
         reason = f"{delta.label!r} is a delta whose base was {describe(reference)}. {HOW_TO_POINT}"
         base = MissingFileError(f"{reason} {error}")
     except CheckpointError as error:
         base = error
     return BaseLink(delta.label, reference, base, owner)
+
+
+def _through_hint(
+    delta: NativeSource, reference: BaseReference, given: Location | Source, above: tuple[object, ...]
+) -> Source | None:
+    """The base at the hint, if it is a delta whose own chain `given` completes."""
+    try:
+        between = open_source(_follow_hint(delta, reference), given, True, (*above, delta.version))
+    except CheckpointError:
+        return None
+    if between.id == reference.id and between.depth():
+        return between
+    between.close()
+    return None
 
 
 def _follow_hint(delta: NativeSource, reference: BaseReference) -> str:
@@ -85,5 +103,5 @@ def _reopen(location: str | bytes, base: Source | None, version: object) -> Sour
     source = open_source(location, base)
     if source.version != version:
         source.close()
-        raise ReplacedError(f"{source.label!r} was replaced after it was opened. Open it again.")
+        raise replaced(source.label)
     return source

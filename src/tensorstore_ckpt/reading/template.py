@@ -21,7 +21,7 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = ()) -> Any:
     if wanted is None or (not wanted and isinstance(template, dict | list)):
         if isinstance(saved, TensorRef):
             return leaf(keys, saved, template if is_tensor else None)
-        if is_tensor and found is not None:
+        if is_tensor and (found is not None or len(template.shape)):
             raise _mismatch(keys, f"is a tensor, but a {type(saved).__name__} was saved there")
         if isinstance(template, enum.Enum):
             return _member(type(template), saved, keys)

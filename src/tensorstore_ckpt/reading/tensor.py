@@ -18,7 +18,7 @@ from ..arrays.tensor_data import TensorData
 from ..caching import cached_property
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import DTYPES, DType, NDArray, cast_target
-from ..format.encodings import Quantized
+from ..format.encodings import Quantized, RandomKey, SparseCoo
 from ..frameworks.base import Framework, Recipe
 from ..frameworks.registry import framework_named, framework_of
 from ..parallel import Workers
@@ -104,7 +104,7 @@ class Tensor:
         target = cast_target(dtype)
         if out is not None:
             return self._read_into(index, out, target)
-        if index is Ellipsis and (self._cache is None or self._data.kind.encoding):
+        if index is Ellipsis and (self._cache is None or isinstance(self._data.kind.encoding, SparseCoo | RandomKey)):
             request = Request(self.name, recipe_for(self.name, self._data, self._framework, target))
             ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), None, "Reading")
             return value
@@ -116,8 +116,11 @@ class Tensor:
         return value[()] if selection.is_scalar and isinstance(value, np.ndarray) else value
 
     def _elements(self) -> Array:
-        array = self._data.dense()
-        return CachedArray(self._cache, self._data.identity or self._index, array) if self._cache else array
+        return (
+            CachedArray(self._cache, self._data.identity or self._index, self._data)
+            if self._cache
+            else self._data.dense()
+        )
 
     def quantized(self) -> QuantizedParts:
         """A quantized tensor as it is stored, with one code in each byte."""

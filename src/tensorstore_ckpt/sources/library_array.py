@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arrays.array import Array
 from ..arrays.tensor_data import TensorData
+from ..containers.base import ATTRIBUTE
 from ..errors import CheckpointWarning
 from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
 from ..format.encodings import Kind
@@ -19,42 +20,46 @@ from ..format.limits import within_limits
 from ..format.tree import TensorRef, replace_refs
 from .base import Source
 
-Errors = Callable[[], contextlib.AbstractContextManager[None]]
-
 _NUMPY = Kind("numpy")
 _MOST_STRINGS = 1_000_000
 
 
 class LibraryArray(Array):
-    """Anything with NumPy's slicing. `errors` restates what its library raises."""
+    """An array of which `read` returns any box."""
 
-    def __init__(self, sliceable: Any, dtype: DType, chunks: Shape | None, errors: Errors) -> None:
+    def __init__(self, read: Callable[[Box], Any], shape: Shape, dtype: DType, chunks: Shape | None) -> None:
         self.dtype = dtype
         # Reads cover whole chunks of theirs, several at a time if those are small.
-        theirs = clipped_grid(tuple(sliceable.shape), chunks or (1,) * len(sliceable.shape))
+        theirs = clipped_grid(shape, chunks or (1,) * len(shape))
         together = row_grid(theirs.counts, int(np.prod(theirs.chunks)) * dtype.itemsize, DEFAULT_CHUNK_BYTES)
         self.grid = clipped_grid(theirs.shape, tuple(np.multiply(theirs.chunks, together.chunks).astype(int).tolist()))
-        self._sliceable = sliceable
-        self._errors = errors
+        self._read = read
 
     def read_box(self, box: Box, out: NDArray) -> None:
-        with self._errors():
-            values = np.asarray(self._sliceable[box])
+        values = np.asarray(self._read(box))
         out[...] = (values if values.dtype.isnative else values.byteswap()).view(self.dtype.carrier)
 
 
 class GroupSource(Source):
     """A hierarchy of named arrays. Numbers become tensors, and text becomes plain values."""
 
-    def __init__(self, label: str, errors: Errors) -> None:
+    def __init__(self, label: str) -> None:
         self.label = label
         self.names = []
-        self._errors = errors
+        self._metadata: dict[str, Any] = {}
         self._tensors: list[TensorData] = []
         self._root: Any = {}
         self._left_out: list[str] = []
 
-    def _leaf(self, name: str, array: Any, chunks: Shape | None, true_type: object, identity: Hashable) -> Any:
+    def _leaf(
+        self,
+        name: str,
+        array: Any,
+        chunks: Shape | None,
+        true_type: object,
+        identity: Hashable,
+        read: Callable[[Box], Any],
+    ) -> Any:
         """What stands in the tree for an array, or None if nothing can. `true_type` is from our own attribute."""
         dtype = from_numpy(array.dtype)
         if dtype is None or not within_limits(tuple(array.shape)):
@@ -62,7 +67,7 @@ class GroupSource(Source):
         if isinstance(true_type, str) and true_type in DTYPES and DTYPES[true_type].zarr_name == dtype.name:
             dtype = DTYPES[true_type] if DTYPES[true_type].bits >= 8 else dtype
         self.names.append(name)
-        self._tensors.append(TensorData(_NUMPY, (LibraryArray(array, dtype, chunks, self._errors),), identity))
+        self._tensors.append(TensorData(_NUMPY, (LibraryArray(read, tuple(array.shape), dtype, chunks),), identity))
         return TensorRef(len(self.names) - 1)
 
     def _text(self, name: str, array: Any) -> Any:
@@ -72,6 +77,16 @@ class GroupSource(Source):
                 return values.tolist()
         self._left_out.append(f"{name!r} (of type {array.dtype})")
         return None
+
+    def _note_attributes(self, name: str, attributes: dict[str, Any]) -> None:
+        """The root's attributes are the metadata. Those of other nodes go under one key of it."""
+        if not name:
+            self._metadata |= attributes
+        elif attributes := {key: value for key, value in attributes.items() if key != ATTRIBUTE}:
+            self._metadata.setdefault(f"{ATTRIBUTE}.attributes", {})[name] = attributes
+
+    def metadata(self) -> dict[Any, Any]:
+        return copy.deepcopy(self._metadata)
 
     def _warn_of_left_out(self) -> None:
         if self._left_out:

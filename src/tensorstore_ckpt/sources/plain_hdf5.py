@@ -13,8 +13,9 @@ import numpy as np
 
 from ..containers.base import ATTRIBUTE
 from ..containers.hdf5_io import hdf5_errors, open_for_reading
+from ..format.grid import Box
 from ..format.limits import MAX_NESTING
-from ..storage.files import File, closed_error
+from ..storage.files import File
 from .library_array import GroupSource
 
 
@@ -22,34 +23,36 @@ class PlainHdf5Source(GroupSource):
     format = "plain hdf5"
 
     def __init__(self, file: File) -> None:
-        closed: list[bool] = []
-        super().__init__(file.label, partial(_errors, file.label, closed))
+        super().__init__(file.label)
         self.version = file.version
         self._file = file
         root = open_for_reading(file)
         # The library must let go of our file object before the interpreter does.
-        self._close = weakref.finalize(self, _close, root, closed)
-        with self._errors():
+        self._close = weakref.finalize(self, root.close)
+        with hdf5_errors(self.label):
             self._root = self._branch(root, "", [root.id])
-            self._metadata = {key: _plain(value) for key, value in root.attrs.items()}
         self._warn_of_left_out()
 
     def _branch(self, group: Any, prefix: str, ancestors: list[Any]) -> dict[str, Any]:
         branch = {}
+        self._note_attributes(prefix[:-1], _attributes(group))
         for key in group:
+            if isinstance(key, bytes):
+                self._left_out.append(f"{key!r} (a name that is not UTF-8)")
+                continue
             name = prefix + key
             node = None if isinstance(group.get(key, getlink=True), h5py.ExternalLink) else _local(group, key)
             if isinstance(node, h5py.Group) and node.id not in ancestors and len(ancestors) < MAX_NESTING:
                 branch[key] = self._branch(node, f"{name}/", [*ancestors, node.id])
             elif isinstance(node, h5py.Dataset) and not (node.external or node.is_virtual or node.shape is None):
-                leaf = self._leaf(name, node, node.chunks, _true_type(node), (id(self), node.id))
+                self._note_attributes(name, _attributes(node))
+                leaf = self._leaf(
+                    name, node, node.chunks, _true_type(node), (id(self), node.id), partial(_read, self._file, node)
+                )
                 branch |= {} if leaf is None else {key: leaf}
             elif not isinstance(node, h5py.Datatype):
                 self._left_out.append(f"{name!r} (a link, or data in another file)")
         return branch
-
-    def metadata(self) -> dict[Any, Any]:
-        return dict(self._metadata)
 
     def paths(self) -> set[str]:
         return {self._file.path} if self._file.path else set()
@@ -62,15 +65,16 @@ class PlainHdf5Source(GroupSource):
         self._file.close()
 
 
-def _errors(label: str, closed: list[bool]) -> Any:
-    if closed:
-        raise closed_error(label)
-    return hdf5_errors(label)
+def _read(file: File, dataset: Any, box: Box) -> Any:
+    try:
+        with hdf5_errors(file.label):
+            return dataset[box]
+    finally:  # A file that was closed or overwritten is the cause of any other error.
+        file.confirm_unchanged()
 
 
-def _close(root: Any, closed: list[bool]) -> None:
-    closed.append(True)
-    root.close()
+def _attributes(node: Any) -> dict[str, Any]:
+    return {key: _plain(value) for key, value in node.attrs.items()}
 
 
 def _local(group: Any, key: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ import zarr
 from ..containers.base import ATTRIBUTE, lost_manifest
 from ..containers.directory_reader import files_under
 from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
+from ..format.grid import Box
+from ..storage.files import closed_error, replaced
 from .library_array import GroupSource
 
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
@@ -30,19 +32,65 @@ def _zarr_errors(label: str) -> Iterator[None]:
         raise damaged(label, f"zarr-python cannot read it, or lacks one of its types or codecs ({error!r})") from None
 
 
+class _Store:
+    """zarr-python takes a missing chunk for zeros. So after each read we check that the array is still the same one."""
+
+    def __init__(self, label: str, path: str) -> None:
+        self._label, self._path = label, path
+        self._is_zip = not os.path.isdir(path)
+        self._closed = False
+        self._open()
+
+    def _open(self) -> None:
+        self.opened = (zarr.storage.ZipStore if self._is_zip else zarr.storage.LocalStore)(self._path, read_only=True)
+        self._pid = os.getpid()
+        self._arrays: dict[str, Any] = {}
+
+    def reader(self, name: str, array: Any) -> Callable[[Box], Any]:
+        self._arrays[name] = array
+        document = os.path.join(self._path, name, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
+        marker = self._path if self._is_zip else document
+        return partial(self._read, name, marker, _version(marker))
+
+    def _read(self, name: str, marker: str, version: object, box: Box) -> Any:
+        if self._closed:
+            raise closed_error(self._label)
+        try:
+            with _zarr_errors(self._label):
+                if self._is_zip and self._pid != os.getpid():  # The parent's archive has one position for us both.
+                    self._open()
+                if name not in self._arrays:
+                    self._arrays[name] = zarr.open_array(self.opened, path=name, mode="r")
+                return self._arrays[name][box]
+        finally:
+            if version is None or _version(marker) != version:
+                raise replaced(self._label)
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(AttributeError):  # A ZipStore that never got to open has nothing to close.
+            self.opened.close()
+
+
+def _version(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class PlainZarrSource(GroupSource):
     format = "plain zarr"
 
     def __init__(self, label: str, path: str) -> None:
-        super().__init__(label, partial(_zarr_errors, label))
+        super().__init__(label)
         self._path = os.path.realpath(path)
-        self.version = os.stat(path).st_mtime_ns
-        with self._errors():
-            kind = zarr.storage.LocalStore if os.path.isdir(path) else zarr.storage.ZipStore
-            self._store = kind(self._path, read_only=True)
+        self.version = _version(path)
+        with _zarr_errors(label):
+            self._store = _Store(label, self._path)
             try:
-                root = zarr.open(self._store, mode="r")
-                self._metadata = dict(root.attrs)
+                root = zarr.open(self._store.opened, mode="r")
                 if "manifest" in _our_attribute(root):
                     raise lost_manifest(label)
                 self._root = self._node(root, "")
@@ -52,6 +100,7 @@ class PlainZarrSource(GroupSource):
         self._warn_of_left_out()
 
     def _node(self, node: Any, name: str) -> Any:
+        self._note_attributes(name, dict(node.attrs))
         if isinstance(node, zarr.Group):
             members = sorted(node.members(), key=lambda member: member[0])
             branch = {key: self._node(child, f"{name}/{key}" if name else key) for key, child in members}
@@ -61,10 +110,9 @@ class PlainZarrSource(GroupSource):
             raise UnsupportedError(
                 f"{self.label!r} stores {name!r} as a pickle, which could run code. Remove that array."
             )
-        return self._leaf(name, node, node.chunks, _our_attribute(node).get("dtype"), (id(self), name))
-
-    def metadata(self) -> dict[Any, Any]:
-        return dict(self._metadata)
+        return self._leaf(
+            name, node, node.chunks, _our_attribute(node).get("dtype"), (id(self), name), self._store.reader(name, node)
+        )
 
     def paths(self) -> set[str]:
         return {self._path}
@@ -75,8 +123,7 @@ class PlainZarrSource(GroupSource):
         return sum(os.path.getsize(os.path.join(self._path, key)) for key in files_under(self._path))
 
     def close(self) -> None:
-        with contextlib.suppress(AttributeError):  # A ZipStore that never got to open has nothing to close.
-            self._store.close()
+        self._store.close()
 
 
 def _our_attribute(node: Any) -> dict[str, Any]:

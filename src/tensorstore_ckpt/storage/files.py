@@ -11,7 +11,15 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, storage_error, storage_errors
+from ..errors import (
+    CorruptError,
+    MissingFileError,
+    ReplacedError,
+    UnsupportedError,
+    UsageError,
+    storage_error,
+    storage_errors,
+)
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
 from . import system
@@ -19,6 +27,10 @@ from . import system
 
 def closed_error(label: str) -> UsageError:
     return UsageError(f"{label!r} is closed. Read inside the `with` block, or open it again.")
+
+
+def replaced(label: str) -> ReplacedError:
+    return ReplacedError(f"{label!r} was replaced or deleted after it was opened. Open it again.")
 
 
 def cut_short(label: str, detail: str) -> CorruptError:
@@ -52,6 +64,9 @@ class File(ABC):
         out = np.empty(length, np.uint8)
         self.read_into(offset, out)
         return out
+
+    def confirm_unchanged(self) -> None:  # noqa: B027
+        """For data with no checksums: raise if the file was overwritten in place, as `cp` does."""
 
     def head(self) -> bytes:
         """The first bytes, enough to tell the format."""
@@ -122,6 +137,13 @@ class LocalFile(File):
             if os.fstat(descriptor.fd).st_size < offset + length:  # Touching such a page would kill the process.
                 raise cut_short(self.label, "it shrank while it was open")
             return system.map_private(descriptor.fd, offset, length)
+
+    def confirm_unchanged(self) -> None:
+        descriptor = self._held()
+        with storage_errors(f"read {self.label!r}"):
+            status = os.fstat(descriptor.fd)
+        if (status.st_size, status.st_mtime_ns) != self.version:
+            raise replaced(self.label)
 
     def close(self) -> None:
         self._descriptor = None

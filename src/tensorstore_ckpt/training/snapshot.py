@@ -15,7 +15,7 @@ from ..arrays.tensor_data import TensorData
 from ..format.dtypes import NDArray
 from ..frameworks.registry import framework_named
 from ..parallel import Workers
-from ..reading.checkpoint import Checkpoint, as_tree
+from ..reading.checkpoint import Checkpoint
 from ..reading.live import LiveSource
 
 # Large enough to be worth a thread, and small enough to share one embedding among several.
@@ -34,7 +34,7 @@ class Buffers:
         self._buffers: dict[Hashable, Any] = {}
 
     def capture(self, state: Any, threads: int | None) -> Checkpoint:
-        source = _Snapshot(as_tree(state))
+        source = _Snapshot(state)
         tensors = [source.tensor(index) for index in range(len(source.names))]
         firsts: dict[Hashable, int] = {}
         for index, data in enumerate(tensors):

@@ -63,9 +63,11 @@ class Chooser:
             return clipped_grid(array.shape, tuple([step or length for step, length in steps]))
         if self._chunk_size is None and array.keeps_grid:
             return array.grid
-        if self._chunk_size is None and base is not None and base.keeps_grid and base.grid.count:
-            inherited = clipped_grid(array.shape, base.grid.chunks)
-            if inherited.count <= 2 * base.grid.count:  # A tensor that has outgrown its base needs larger chunks.
+        if base is not None and base.keeps_grid and base.grid.count:
+            inherited, size = clipped_grid(array.shape, base.grid.chunks), self._chunk_size
+            as_asked = size is None or size / 2 < base.chunk_bytes <= size
+            # A tensor that has outgrown its base needs larger chunks.
+            if as_asked and inherited.count <= 2 * base.grid.count:
                 return inherited
         return row_grid(
             array.shape, array.dtype.itemsize, min(self._chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)

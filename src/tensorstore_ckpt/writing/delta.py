@@ -11,9 +11,7 @@ import numpy as np
 
 from ..arrays.array import Array, MemoryArray
 from ..arrays.tensor_data import TensorData
-from ..errors import CheckpointError, UsageError
-from ..format.checksums import digest
-from ..format.dtypes import as_bytes
+from ..errors import UsageError
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..format.paths import is_path_hint
@@ -21,7 +19,6 @@ from ..reading.base_link import arrays_align
 from ..reading.checkpoint import open_any
 from ..reading.counterparts import Counterparts
 from ..reading.native import NativeSource
-from ..reading.opener import open_source
 from ..sources import hub
 from ..sources.base import Source
 
@@ -55,15 +52,23 @@ class Base:
             )
         if target is None or not os.path.exists(target):
             return
-        needed = any(os.path.exists(path) and os.path.samefile(path, target) for path in self._source.paths())
-        if needed or (self._source.address is None and _is_full_copy(target, self._source)):
+        if any(os.path.exists(path) and os.path.samefile(path, target) for path in self._source.paths()):
             raise UsageError(
                 f"Cannot save a delta over {target!r}: the delta would need it, as its base or further down the chain. "
                 "Save under another name, or with no base."
             )
+        if _rests_on_memory(self._source) and (
+            os.listdir(target) if os.path.isdir(target) else os.path.getsize(target)
+        ):
+            raise UsageError(
+                f"Cannot save a delta over {target!r}: its base is in memory, and if that was loaded from there, the "
+                "delta would need it. Save under another name, pass the base as a path, or delete the old one first."
+            )
 
-    def match(self, names: Sequence[str], data: TensorData) -> tuple[str, tuple[Array, ...]] | None:
-        """The name and arrays of the counterpart of a tensor with these names."""
+    def match(
+        self, names: Sequence[str], data: TensorData, original: TensorData
+    ) -> tuple[str, tuple[Array, ...]] | None:
+        """The name and arrays of the counterpart of a tensor with these names. `original` is it before lossy steps."""
 
         def fits(index: int) -> bool:
             old = self._shown.tensor(index)
@@ -75,7 +80,7 @@ class Base:
             self._note_unmatched(names, data)
             return None
         old = self._shown.tensor(index)
-        if _share_memory(old, data):
+        if _share_memory(old, original):
             raise UsageError(
                 f"{names[0]!r} shares its memory with the base, so the base has changed along with it. "
                 "A state_dict() is no copy: clone its tensors, or pass the path of a saved checkpoint as base=."
@@ -128,32 +133,6 @@ def _share_memory(old: TensorData, new: TensorData) -> bool:
     return first.mutable and new.kind.framework != "jax" and old.identity is not None and old.identity == new.identity
 
 
-def _is_full_copy(target: str, base: Source) -> bool:
-    """Whether a base in memory seems to have been loaded from `target`, which may be its only lasting copy."""
-    try:
-        existing = open_source(target, require_base=False)
-    except CheckpointError:
-        return False
-    try:
-        if isinstance(existing, NativeSource) and existing.link is not None:
-            return False
-        counterparts = Counterparts(existing)
-        for index, name in enumerate(base.names):
-            held = base.tensor(index).arrays[0]
-            found = counterparts.find([name], lambda _: True)
-            if found is None or not _start_alike(existing.tensor(found).arrays[0], held):
-                return False
-        return bool(base.names)
-    except CheckpointError:
-        return False
-    finally:
-        existing.close()
-
-
-def _start_alike(stored: Array, held: Array) -> bool:
-    if (stored.dtype, stored.shape) != (held.dtype, held.shape):
-        return False
-    if not stored.grid.count:
-        return True
-    box = stored.grid.box(0)
-    return (stored.digest(0) or digest(as_bytes(stored.values(box)))) == digest(as_bytes(held.values(box)))
+def _rests_on_memory(source: Source) -> bool:
+    link = source.link if isinstance(source, NativeSource) else None
+    return source.address is None or (link is not None and _rests_on_memory(link.source))

@@ -22,9 +22,8 @@ from ..lossy.source import LossySource, overflow_complaints
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import as_tree
 from ..reading.live import LiveSource
-from ..rules import Rule, RuleList, Rules
+from ..rules import RuleList, Rules
 from ..sources.base import Source, tied_names
 from .catalog import Catalog
 from .choices import Chooser
@@ -108,15 +107,15 @@ class Session:
             tensors = tied_names(self._lossy)
         plans = {}
         for (names, data), (_, original) in zip(tensors, originals, strict=True):
-            arrays = self._plan_arrays(names, data, self._rules.rule_for(names, original))
+            arrays = self._plan_arrays(names, data, original)
             plans[names[0]] = TensorPlan(names[0], data.kind, arrays, original.raw_bytes)
             plans |= {name: TensorPlan(name, data.kind, [], 0, names[0]) for name in names[1:]}
         return [plans[name] for name in source.names]
 
-    def _plan_arrays(self, names: list[str], data: TensorData, rule: Rule | None) -> list[ArrayPlan]:
-        name, encoding = names[0], data.kind.encoding
+    def _plan_arrays(self, names: list[str], data: TensorData, original: TensorData) -> list[ArrayPlan]:
+        name, encoding, rule = names[0], data.kind.encoding, self._rules.rule_for(names, original)
         attributes = {"dtype": encoding.dtype, "shape": encoding.shape} if isinstance(encoding, Packed) else {}
-        match = self._base.match(names, data) if self._base and data.nbytes else None
+        match = self._base.match(names, data, original) if self._base and data.nbytes else None
         base_name, bases = match or (None, (None,) * len(data.arrays))
         return [
             ArrayPlan(name, array, self._chooser.choose(name, array, rule, base), attributes, base_name, base)
@@ -165,7 +164,12 @@ class Session:
     def save(self, state: Any) -> SaveReport:
         """Write and commit a whole state, then close."""
         with contextlib.closing(self):
-            source = LiveSource(as_tree(state))
+            source = LiveSource(state)
+            if self._container.path in {os.path.realpath(path) for path in source.foreign_paths()}:
+                raise UsageError(
+                    f"Cannot convert {self._container.label!r} in place: it is not ours, and may hold more than we "
+                    "read. Save under another name."
+                )
             plans = self.plan(source)
             self.begin(sum([plan.nbytes for plan in plans]))
             for plan in plans:

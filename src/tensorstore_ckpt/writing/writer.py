@@ -12,7 +12,6 @@ from ..errors import MissingNameError, UsageError, suggestion
 from ..format.tree import Keys, key_text
 from ..format.tree_json import TreeEncoder
 from ..progress import ProgressArgument
-from ..reading.checkpoint import as_tree
 from ..reading.live import LiveSource, name_clash
 from ..rules import Rules
 from .session import SaveReport, Session
@@ -67,10 +66,11 @@ class Writer:
     def add(self, name: str, value: Any) -> None:
         """Write a tensor, or anything else that `save` takes. Its memory may be reused as soon as this returns."""
         with self._adding(name) as key:
-            source = LiveSource(as_tree(value), (key,), len(self._tensors))
+            source = LiveSource(value, (key,), len(self._tensors))
             self._check_names(source.keys)
             plans = self._session.plan(source, whole=False)
-            copy = sum(plan.nbytes for plan in plans) <= _COPY_BYTES
+            live_base = any(array.base is not None and array.base.mutable for plan in plans for array in plan.arrays)
+            copy = not live_base and sum(plan.nbytes for plan in plans) <= _COPY_BYTES
             with self._ending_on_error():
                 for plan in plans:
                     self._session.write(plan, copy)
