@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -154,7 +155,15 @@ def hub(sharded, tmp_path):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            if not self.path.startswith("/api/models/owner/model/tree/"):
+                self.wfile.write(self.do_HEAD())
+                return
+            body = json.dumps(
+                [{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in sharded.iterdir()]
+            )
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body.encode())
 
         def log_message(self, *arguments):
             pass
@@ -186,3 +195,22 @@ def test_hub_addresses(hub, tmp_path):
     assert_same(_sorted(tc.load(target)), STATE)
     cached, unknown = run_python(code, target, good, "hf://a/b", env=hub | {"HF_HUB_OFFLINE": "1"}).splitlines()
     assert (cached, unknown.startswith("StorageError Cannot download 'hf://a/b'")) == ("3", True)
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch"])
+def test_only_convert_fetches_the_config_from_the_hub(hub, sharded, tmp_path, format):
+    tc.convert(sharded, tmp_path / "weights", format=format, max_shard_size=1000)
+    shutil.rmtree(sharded)
+    (tmp_path / "weights").rename(sharded)
+    (sharded / "config.json").write_text("{}")
+    code = """
+        import os, pathlib, sys, tensorstore_ckpt as tc
+        checkpoint = tc.open("hf://owner/model@v1")
+        configs = list(pathlib.Path(os.environ["HF_HOME"]).rglob("config.json"))
+        print(len(checkpoint), list(checkpoint.metadata), len(configs))
+        tc.convert(checkpoint, sys.argv[1], format="safetensors")
+    """
+    metadata = ["format"] if format == "safetensors" else []
+    assert run_python(code, tmp_path / "online", env=hub) == f"3 {metadata} 0\n"
+    run_python(code, tmp_path / "offline", env=hub | {"HF_HUB_OFFLINE": "1"})
+    assert [(tmp_path / name / "config.json").read_text() for name in ("online", "offline")] == ["{}", "{}"]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
+from ..exporting.formats import FORMATS
 from ..operations import convert as converting
 from ..reading.checkpoint import open
 from ..rules import CODEC_NAMES
@@ -17,8 +18,14 @@ from .output import counted, print_json, say, share, size
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A checkpoint, a safetensors file or folder, or hf://owner/model.")],
-    target: Annotated[str, typer.Argument(help="*.tsckpt for one file, *.zarr for a directory, *.h5 for HDF5.")],
+    source: Annotated[str, typer.Argument(help="A file in any format, a model's folder, or hf://owner/model.")],
+    target: Annotated[
+        str, typer.Argument(help="*.tsckpt for one file, *.zarr for a directory, *.h5 for HDF5, or a foreign suffix.")
+    ],
+    format: Annotated[str | None, typer.Option(help=f"One of {', '.join(FORMATS)}, whatever the suffix.")] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Split a safetensors or torch folder into shards, such as 5GB.")
+    ] = None,
     codec: Annotated[str, typer.Option(help=f"One of {', '.join(CODEC_NAMES)}. 'none' can be mapped.")] = "auto",
     level: Annotated[int | None, typer.Option(help="The codec's level.")] = None,
     chunk_size: Annotated[str | None, typer.Option(help="Uncompressed bytes per chunk, such as 256KiB.")] = None,
@@ -30,11 +37,13 @@ def convert(
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a checkpoint or a safetensors model into our format, a chunk at a time."""
+    """Copy a checkpoint or a model into our format, out of it, or between two others."""
     with open(source, base=source_base) as checkpoint:
         report = converting.convert(
             checkpoint,
             target,
+            format=format,
+            max_shard_size=None if max_shard_size is None else _parse_size(max_shard_size),
             prefix=prefix,
             select=select or None,
             codec=codec,
@@ -53,7 +62,7 @@ def convert(
 
 
 def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmg])(i?))?b?", text.strip().lower())
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None:
         raise UsageError(f"{text!r} is not a size. Write it as 65536, 256KiB or 4MB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

@@ -1,30 +1,93 @@
-"""`convert`: from any source to a checkpoint, a chunk at a time."""
+"""`convert`: from any source to a checkpoint or to another library's format."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..reading.checkpoint import AnySource, open, picked
+from ..errors import UsageError
+from ..exporting.formats import Destination, destination_for, export
+from ..reading.checkpoint import AnySource, Checkpoint, open, picked
+from ..rules import Rule
+from ..sources.foreign_source import ForeignSource
+from ..sources.model_files import FILES_KEY, pack_files
 from ..writing.save import save
 from ..writing.session import SaveReport
 from ..writing.target import Target
+
+# The options of `save` that only our own format has, each with its default.
+_OWN_OPTIONS = {"codec": "auto", "level": None, "chunk_size": None, "base": None, "container": None}
 
 
 def convert(
     source: AnySource,
     target: Target,
     *,
+    format: str | None = None,
+    max_shard_size: int | None = None,
     prefix: str | None = None,
     select: str | Iterable[str] | None = None,
     metadata: Mapping[Any, Any] | None = None,
     **options: Any,
 ) -> SaveReport:
-    """Copy a checkpoint or a safetensors model, with the options of `save`. `target` may be `source` itself.
+    """Copy anything that `open` reads, with the options of `save`. `target` may be `source` itself.
+
+    The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
+    "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
+    What a format cannot hold is refused, or changed with a warning.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
     rule sets them. `prefix` and `select` pick a part, as in `load`. A delta becomes a full checkpoint, or with `base`
     a delta against that; if its own base must be given, pass it opened as `source`.
     """
+    destination = destination_for(target, format, options.get("container"), max_shard_size)
+    if not isinstance(metadata, Mapping | None):
+        raise UsageError(f"metadata must be a dict, not a {type(metadata).__name__}.")
     with open(source) as whole:
-        return save(picked(whole, prefix, select), target, whole.metadata if metadata is None else metadata, **options)
+        _protect_graph(whole, target)
+        part = picked(whole, prefix, select)
+        metadata = kept_metadata(whole, metadata)
+        if destination is None:
+            return save(part, target, metadata, **options)
+        return _export(part, destination, metadata, **options)
+
+
+def kept_metadata(checkpoint: Checkpoint, replacement: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
+    """The metadata of a copy. A model's config and tokenizer files stay, unless `replacement` has their key."""
+    source = checkpoint._source
+    metadata = dict(checkpoint.metadata if replacement is None else replacement)
+    if FILES_KEY not in metadata:
+        read = source.read_model_files if isinstance(source, ForeignSource) else None
+        metadata[FILES_KEY] = pack_files(read()) if read else checkpoint.metadata.get(FILES_KEY)
+    if not metadata[FILES_KEY]:
+        del metadata[FILES_KEY]
+    return metadata
+
+
+def _export(
+    part: Checkpoint,
+    destination: Destination,
+    metadata: Mapping[Any, Any],
+    rules: Iterable[Rule] | Rule = (),
+    **options: Any,
+) -> SaveReport:
+    """The one place where a checkpoint is handed to an exporter."""
+    for name, default in _OWN_OPTIONS.items():
+        value = options.pop(name, default)
+        if value is not default and not (isinstance(value, str) and value == default):
+            raise UsageError(f"{name} is an option of our own format, not of {destination.format}. Leave it out.")
+    rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
+    if not all(isinstance(rule, Rule) for rule in rules):
+        raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, not {rules!r}.")
+    if any(rule.codec is not None or rule.chunks is not None for rule in rules):
+        raise UsageError(f"A rule's codec and chunks are for our own format, not {destination.format}. Leave them out.")
+    return export(part, destination, metadata, **options)
+
+
+def _protect_graph(checkpoint: Checkpoint, target: Target) -> None:
+    source = checkpoint._source
+    if source.format == "onnx" and isinstance(target, str | os.PathLike):
+        path = os.path.expanduser(target)
+        if os.path.realpath(path) in map(os.path.realpath, source.paths()):
+            raise UsageError(f"Cannot replace {path!r} with a copy of its weights: its graph would be lost. Rename it.")

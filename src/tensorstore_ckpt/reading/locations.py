@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+from functools import partial
 from typing import IO, TypeAlias
 
 from ..containers.directory_reader import DirectoryReader, is_ours
@@ -13,10 +14,19 @@ from ..containers.hdf5_reader import open_hdf5
 from ..containers.zip_directory import ZipDirectory
 from ..containers.zip_reader import open_zip
 from ..containers.zip_records import LOCAL_SIGNATURE
-from ..errors import MissingFileError, ReplacedError, UnsupportedError, UsageError, storage_errors, suggestion
-from ..sources import hub, safetensors
+from ..errors import (
+    CorruptError,
+    MissingFileError,
+    ReplacedError,
+    UnsupportedError,
+    UsageError,
+    storage_errors,
+    suggestion,
+)
+from ..sources import hub, model_files, safetensors, shards
 from ..sources.base import Source
-from ..sources.foreign import unreadable
+from ..sources.foreign_source import ForeignSource
+from ..sources.zip_files import check_whole
 from ..storage.files import File, LocalFile, MemoryFile
 from .native import NativeSource
 
@@ -57,16 +67,18 @@ def open_location(location: Location) -> tuple[Source, str | bytes]:
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"Cannot read a checkpoint from a {type(location).__name__}. Pass a path or bytes.")
     if isinstance(location, str) and location.startswith(hub.SCHEME):
-        path, pinned = hub.download(location)
-        source = _open_path(path, location)
-        source.address = pinned
-        return source, pinned
+        weights = hub.download(location)
+        source = _open_path(weights.path, location)
+        source.address = weights.pinned
+        if weights.whole_model and isinstance(source, ForeignSource):
+            source.read_model_files = partial(hub.download_model_files, weights)
+        return source, weights.pinned
     path = local_path(location, "Download the checkpoint and pass its path.")
     source = _open_path(path, path)
     folder, name = os.path.split(path)
     linked = os.path.join(os.path.realpath(folder), name)
     # A link such as "latest" moves on, so it is resolved; but the shards of an index lie beside its link.
-    source.address = linked if name.endswith(".index.json") else os.path.realpath(path)
+    source.address = linked if name.endswith(shards.INDEX_SUFFIX) else os.path.realpath(path)
     return source, source.address if os.path.isdir(path) else linked
 
 
@@ -93,9 +105,14 @@ def _open_file(file: File, path: str | None) -> Source:
         head = file.head()
         # First, because the last tensor of a safetensors file may hold any bytes, even a locator.
         if safetensors.is_safetensors(head) and not head.startswith(LOCAL_SIGNATURE):
-            return safetensors.SafetensorsSource(file.label, [file])
+            return safetensors.open_safetensors(file.label, [file])
         if head.startswith(LOCAL_SIGNATURE):
-            if container := open_zip(file):
+            try:
+                container = open_zip(file)
+            except CorruptError:
+                check_whole(file)
+                raise
+            if container:
                 return NativeSource(container)
             if path is not None and any(name in ZipDirectory(file) for name in _ZARR_ROOTS):
                 file.close()
@@ -106,9 +123,9 @@ def _open_file(file: File, path: str | None) -> Source:
             from ..sources.plain_hdf5 import PlainHdf5Source
 
             return PlainHdf5Source(file)
-        if path is not None and path.endswith(".index.json"):
-            return safetensors.open_index(file.label, path)
-        raise unreadable(file)
+        from ..sources.detection import open_foreign
+
+        return open_foreign(file, path)
     except BaseException:
         file.close()
         raise
@@ -126,13 +143,16 @@ def _open_directory(path: str) -> Source:
         return NativeSource(DirectoryReader(path))
     if any(name in names for name in _ZARR_ROOTS):
         return _open_plain_zarr(path, path)
-    weights = safetensors.pick_weights(path, names)
+    weights = shards.pick_weights(path, names)
     if weights is None:
         raise UnsupportedError(
-            f"{path!r} is a folder with no checkpoint, Zarr group or safetensors file. Name one in it."
+            f"{path!r} is a folder with no checkpoint, Zarr group or model weights. Name a file in it."
         )
     weights = os.path.join(path, weights)
-    return _open_file(LocalFile(weights), weights)
+    source = _open_file(LocalFile(weights), weights)
+    if isinstance(source, ForeignSource):
+        source.read_model_files = partial(model_files.read_folder, os.path.realpath(path))
+    return source
 
 
 def _open_plain_zarr(label: str, path: str) -> Source:

@@ -1,29 +1,60 @@
-"""Says what a file is when we cannot read it."""
+"""Says what a file is when we cannot read it, and what is missing when we could."""
 
 from __future__ import annotations
 
 import codecs
+import importlib
+from typing import Any
 
 from ..errors import CheckpointError, UnsupportedError
 from ..storage.files import File, cut_short
 
 _RESAVE = "Load it with its own library and pass the state to tensorstore_ckpt.save."
+_DOWNLOAD = "Check the address and your access to it, and download it again."
 _SIGNATURES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the data", "Run `git lfs pull`."),
-    ((b"<!doctype", b"<html", b"<?xml"), "a web page, probably from a failed download", "Download it again."),
-    (b"pk\x03\x04", "a ZIP archive that is not ours, perhaps from torch.save or numpy.savez", _RESAVE),
-    ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle", _RESAVE),
-    (b"\x93numpy", "a NumPy .npy file", _RESAVE),
+    (
+        (b"<!doctype", b"<html", b"<head", b"<body", b"<!--", b"<?xml"),
+        "a web page, probably from a failed download",
+        _DOWNLOAD,
+    ),
+    (
+        (b'{"error"', b"entry not found", b"not found", b"404", b"invalid username", b"access to model", b"found. red"),
+        "a server's message, probably from a failed download",
+        _DOWNLOAD,
+    ),
+    (b"pk\x03\x04", "a ZIP archive that holds no checkpoint that we read", "Unpack it, and open the one inside."),
+    (
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "a pickle, which could run code and is not from torch.save",
+        f"If you trust it: {_RESAVE}",
+    ),
     (b"gguf", "a GGUF file", _RESAVE),
     ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "a compressed file", "Decompress it first."),
 )
+_STARTS = (b"PK\x03\x04", b"\x93NUMPY", b"\x9e\xa8b2frame")
 
 
 def unreadable(file: File) -> CheckpointError:
     head = file.head()
-    if len(head) < 4 and b"PK\x03\x04".startswith(head):
+    if any(len(head) < len(start) and start.startswith(head) for start in _STARTS):
         return cut_short(file.label, f"it has {file.size} bytes")
     for signature, what, remedy in _SIGNATURES:
         if head.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith(signature):
             return UnsupportedError(f"{file.label!r} is {what}. {remedy}")
     return UnsupportedError(f"{file.label!r} is not a checkpoint in any format that we read. Check the path.")
+
+
+def library(package: str, label: str) -> Any:
+    """The package that the file `label` needs, imported only now."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{label!r} needs the package {package}, which cannot be imported ({error}). Run `pip install {package}`."
+        ) from error
+
+
+def listed(names: list[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

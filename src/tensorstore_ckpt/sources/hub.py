@@ -1,14 +1,18 @@
-"""`hf://owner/model[@revision][/file]`: safetensors weights from the Hugging Face Hub, through its own cache."""
+"""`hf://owner/model[@revision][/file]`: weights from the Hugging Face Hub, through its own cache."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..errors import CheckpointError, MissingFileError, StorageError, UsageError
+from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError
 from ..storage.files import LocalFile
-from .safetensors import INDEX_NAME, SINGLE_NAME, pick_weights, read_weight_map
+from .model_files import is_model_file, read_files, read_folder
+from .shards import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, pick_weights, read_weight_map
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?")
@@ -18,16 +22,42 @@ class Download(NamedTuple):
     path: str
     # The address with its revision fixed to a commit.
     pinned: str
+    # Whether the address names the model, and not one of its files.
+    whole_model: bool
 
 
 def download(address: str) -> Download:
     match = _ADDRESS.fullmatch(address)
     if match is None or ".." in (match["file"] or "").split("/"):
         raise UsageError(f"{address!r} is not a Hub address. Write hf://owner/model[@revision][/file].")
+    with _hub_errors(address):
+        return _download(address, match["repo"], match["revision"], match["file"])
+
+
+def download_model_files(weights: Download) -> dict[str, bytes]:
+    """The config and tokenizer files at the commit that the weights came from."""
+    from huggingface_hub import constants, hf_hub_download, list_repo_files
+
+    repo, _, commit = weights.pinned.removeprefix(SCHEME).partition("@")
+    if constants.HF_HUB_OFFLINE:
+        return read_folder(os.path.dirname(weights.path))
+    try:
+        with _hub_errors(weights.pinned):
+            names = sorted(filter(is_model_file, list_repo_files(repo, revision=commit)))
+    except CheckpointError as error:
+        message = f"Only the config and tokenizer files that are in the Hub's cache are kept. {error}"
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return read_folder(os.path.dirname(weights.path))
+    with _hub_errors(weights.pinned):
+        return read_files([hf_hub_download(repo, name, revision=commit) for name in names])
+
+
+@contextlib.contextmanager
+def _hub_errors(address: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
-        return _download(address, match["repo"], match["revision"], match["file"])
+        yield
     except CheckpointError:
         raise
     except errors.HFValidationError as error:
@@ -49,25 +79,35 @@ def download(address: str) -> Download:
 
 
 def _download(address: str, repo: str, revision: str | None, file: str | None) -> Download:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files
+    from huggingface_hub import errors, hf_hub_download
 
     name = file
     path = hf_hub_download(repo, file, revision=revision) if file else None
-    for known in (SINGLE_NAME, INDEX_NAME):
+    for known in (SAFETENSORS_NAME, SAFETENSORS_NAME + INDEX_SUFFIX):
         try:
             if path is None:
                 name, path = known, hf_hub_download(repo, known, revision=revision)
         except errors.EntryNotFoundError:  # Also when the Hub is out of reach and the cache lacks the file.
             pass
     if path is None:
-        name = pick_weights(address, [found for found in list_repo_files(repo, revision=revision) if "/" not in found])
+        name = pick_weights(address, _top_files(repo, revision))
         if name is None:
-            raise MissingFileError(f"{address!r} has no safetensors weights at its top. Add the path of a file.")
+            raise MissingFileError(f"{address!r} has no weights at its top. Add the path of a file.")
         path = hf_hub_download(repo, name, revision=revision)
     assert name is not None
     commit = path.replace(os.sep, "/").removesuffix(f"/{name}").rpartition("/")[2]
-    if name.endswith(".index.json"):
+    if name.endswith(INDEX_SUFFIX):
         folder = name[: name.rfind("/") + 1]
         for shard in sorted(set(read_weight_map(LocalFile(path)).values())):
             hf_hub_download(repo, folder + shard, revision=commit)
-    return Download(path, f"{SCHEME}{repo}@{commit}" + (f"/{file}" if file else ""))
+    return Download(path, f"{SCHEME}{repo}@{commit}" + (f"/{file}" if file else ""), not file)
+
+
+def _top_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import constants, list_repo_files, try_to_load_from_cache
+
+    if constants.HF_HUB_OFFLINE:
+        for name in (TORCH_NAME, TORCH_NAME + INDEX_SUFFIX):
+            if isinstance(try_to_load_from_cache(repo, name, revision=revision), str):
+                return [name]
+    return [name for name in list_repo_files(repo, revision=revision) if "/" not in name]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,16 +10,15 @@ import msgspec
 
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged
+from ..errors import UnsupportedError, damaged
 from ..format.dtypes import DTYPES, DType
 from ..format.encodings import Count, Dimensions, Kind, Packed
 from ..format.limits import within_limits
-from ..storage.files import File, LocalFile, cut_short
-from .base import Source
+from ..storage.files import File, cut_short
 from .foreign import unreadable
-
-SINGLE_NAME = "model.safetensors"
-INDEX_NAME = f"{SINGLE_NAME}.index.json"
+from .foreign_source import ForeignSource
+from .notes import NOTES_KEY, with_notes
+from .shards import misplaced
 
 TYPES = {
     "BOOL": "bool",
@@ -41,7 +38,7 @@ TYPES = {
 }
 
 # The format's own limit.
-_MAX_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000
 _NUMPY = Kind("numpy")
 
 
@@ -49,10 +46,6 @@ class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: Dimensions
     data_offsets: tuple[Count, Count]
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
 
 
 class _Located(NamedTuple):
@@ -63,7 +56,7 @@ class _Located(NamedTuple):
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+    return head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
 
 
 def _read_header(file: File) -> tuple[dict[str, _Located], dict[str, Any]]:
@@ -95,24 +88,20 @@ def _read_header(file: File) -> tuple[dict[str, _Located], dict[str, Any]]:
     return tensors, metadata
 
 
-class SafetensorsSource(Source):
-    format = "safetensors"
-
-    def __init__(self, label: str, files: Sequence[File], weight_map: dict[str, File] | None = None) -> None:
-        self.label = label
-        self.version = [file.version for file in files]
-        self._files = files
-        self._metadata: dict[str, Any] = {}
+class _SafetensorsSource(ForeignSource):
+    def __init__(self, label: str, files: Sequence[File], weight_map: dict[str, File]) -> None:
+        super().__init__("safetensors", label, files)
         tensors: dict[str, _Located] = {}
         for file in files:
             found, metadata = _read_header(file)
             self._metadata |= metadata
             for name, located in found.items():
-                if name not in tensors or (weight_map or {}).get(name) is file:
+                if name not in tensors or weight_map.get(name) is file:
                     tensors[name] = located
-        for name, file in (weight_map or {}).items():
+        for name, file in weight_map.items():
             if name not in tensors or tensors[name].file is not file:
-                raise damaged(label, f"its index puts {name!r} in {file.label!r}, which lacks it")
+                raise misplaced(label, name, file, _read_header(file)[0])
+        self.notes = self._metadata.pop(NOTES_KEY, None)
         self.names = list(tensors)
         self._tensors = list(tensors.values())
 
@@ -124,55 +113,7 @@ class SafetensorsSource(Source):
         stream = FileArray(file, offset, (math.prod(shape) * dtype.bits // 8,), DTYPES["uint8"])
         return TensorData(Kind("numpy", Packed(dtype.name, shape)), (stream,), identity)
 
-    def metadata(self) -> dict[Any, Any]:
-        return dict(self._metadata)
 
-    def paths(self) -> set[str]:
-        return {file.path for file in self._files if file.path}
-
-    def stored_bytes(self) -> int:
-        return sum(file.size for file in self._files)
-
-    def close(self) -> None:
-        for file in self._files:
-            file.close()
-
-
-def read_weight_map(file: File) -> dict[str, str]:
-    """The shard of each tensor, from an index file."""
-    if file.size > _MAX_HEADER_BYTES or not file.head().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        raise unreadable(file)
-    try:
-        text = file.read(0, file.size).tobytes().removeprefix(codecs.BOM_UTF8)
-        weight_map = msgspec.json.decode(text, type=_Index).weight_map
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise damaged(file.label, f"it is not a valid safetensors index ({error})") from None
-    for shard in set(weight_map.values()):
-        if os.path.isabs(shard) or any(mark in shard for mark in "\\:\0") or ".." in shard.split("/"):
-            raise damaged(file.label, f"it names the shard {shard!r}, which lies outside its folder")
-    return weight_map
-
-
-def open_index(label: str, path: str) -> SafetensorsSource:
-    weight_map = read_weight_map(LocalFile(path))
-    shards: dict[str, File] = {}
-    for shard in sorted(set(weight_map.values())):
-        try:
-            shards[shard] = LocalFile(os.path.join(os.path.dirname(path), shard))
-        except MissingFileError:
-            raise CorruptError(f"{label!r} lacks {shard!r}, a shard in its index. Copy or download it.") from None
-    return SafetensorsSource(label, list(shards.values()), {name: shards[shard] for name, shard in weight_map.items()})
-
-
-def pick_weights(label: str, names: Sequence[str]) -> str | None:
-    """Of the files in a model's folder, the one to open."""
-    for known in (SINGLE_NAME, INDEX_NAME):  # In the order in which transformers looks.
-        if known in names:
-            return known
-    for suffix in (".safetensors.index.json", ".safetensors"):
-        found = sorted(name for name in names if name.endswith(suffix))
-        if len(found) > 1 or (found and "-of-0" in found[0]):
-            raise UsageError(f"{label!r} has {found[:5]}, but no {INDEX_NAME}. Add the index, or name one file.")
-        if found:
-            return found[0]
-    return None
+def open_safetensors(label: str, files: Sequence[File], weight_map: dict[str, File] | None = None) -> ForeignSource:
+    source = _SafetensorsSource(label, files, weight_map or {})
+    return with_notes(source, source.notes)

@@ -16,10 +16,13 @@ from ..storage.commit import StagedFile
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 CONTAINERS = ("file", "directory", "hdf5")
-_FOREIGN_SUFFIXES = {
-    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".npz", ".npy"),
-    *(".b2nd", ".json", ".msgpack", ".onnx", ".pb", ".gguf"),
+# The suffixes of other formats: those that `convert` writes, with the format's name, and the rest.
+EXPORT_SUFFIXES = {
+    ".safetensors": "safetensors",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
+    **{f".{name}": name for name in ("npz", "npy", "b2nd", "json", "msgpack", "onnx")},
 }
+UNWRITTEN_SUFFIXES = (".pkl", ".pickle", ".pb", ".gguf")
 
 
 def container_for(target: Target, container: str | None, write_id: str) -> ContainerWriter:
@@ -52,9 +55,9 @@ def _container_of(path: str) -> str:
         return "directory"
     if suffix in (".h5", ".hdf5"):
         return "hdf5"
-    if suffix in _FOREIGN_SUFFIXES:
+    if suffix in EXPORT_SUFFIXES or suffix in UNWRITTEN_SUFFIXES:
         raise UsageError(
             f"{path!r} has the suffix of another format, but would hold ours. Name it *.tsckpt, or pass "
-            "container='file' to keep the name. To bring a foreign file into our format, use `convert`."
+            "container='file' to keep the name. To write another library's format, save and then use `convert`."
         )
     return "file"

@@ -1,0 +1,201 @@
+"""One export: the tensors to write, their values, and the rules for what a format cannot hold."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..arrays.packed import pack, packed_bytes
+from ..errors import CheckpointWarning, UnsupportedError
+from ..format.dtypes import DType, NDArray, as_bytes
+from ..format.encodings import RandomKey, SparseCoo
+from ..format.grid import Shape, row_grid
+from ..format.tree import Keys, children, location, tensor_name
+from ..format.tree_json import TreeEncoder
+from ..parallel import Workers
+from ..progress import Progress
+from ..reading.checkpoint import Checkpoint
+from ..reading.live import LiveSource
+from ..reading.tensor import Tensor
+from ..sources.foreign import listed
+from ..sources.model_files import FILES_KEY
+from ..sources.notes import NOTES_KEY, VERSION, Notes, TensorNote
+from ..storage.commit import StagedFile
+
+
+class Entry(NamedTuple):
+    name: str
+    tensor: Tensor
+    shape: Shape
+    dtype: DType
+    # The place of the first entry that is the same tensor, if that is another one.
+    tied_to: int | None
+
+    @property
+    def nbytes(self) -> int:
+        return packed_bytes(self.shape, self.dtype.bits)
+
+    def note(self, as_bits: bool = False) -> TensorNote:
+        kind = self.tensor._data.kind
+        key = kind.encoding if isinstance(kind.encoding, RandomKey) else None
+        return TensorNote(kind.framework, key, self.dtype.name if as_bits and not self.dtype.standard else None)
+
+
+def leaves(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    items = children(tree)
+    if items is None:
+        yield keys, tree
+    for key, child in items or ():
+        yield from leaves(child, (*keys, key))
+
+
+def is_text(value: object) -> bool:
+    """Whether it is a string that UTF-8 can spell."""
+    return type(value) is str and not any("\ud800" <= letter <= "\udfff" for letter in value)
+
+
+def encoded(node: Any) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(node))
+
+
+class Job:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        format: str,
+        path: str,
+        metadata: Mapping[Any, Any],
+        workers: Workers,
+        progress: Progress,
+    ) -> None:
+        self.checkpoint, self.format, self.path, self.metadata = checkpoint, format, path, dict(metadata)
+        self.workers, self.progress = workers, progress
+        self.write_id = os.urandom(16).hex()
+        self.tree = checkpoint.tree
+        state = LiveSource(self.tree)
+        self.node = encoded(state.node)
+        self.entries: list[Entry] = []
+        first: dict[Hashable, int] = {}
+        for place, (name, tensor) in enumerate(zip(state.names, state.owners, strict=True)):
+            data = tensor._data
+            original = first.setdefault(data.identity or place, place)
+            self.entries.append(Entry(name, tensor, data.shape, data.dtype, None if original == place else original))
+        self.raw_bytes = progress.total = sum(entry.nbytes for entry in self.entries if entry.tied_to is None)
+        self.stored_bytes = 0
+
+    def warn(self, change: str) -> None:
+        """Called before the commit, so that nothing is written where warnings are errors."""
+        warnings.warn(f"In {self.path!r} {change}.", CheckpointWarning, stacklevel=2)
+
+    def refusal(self, what: str, remedy: str) -> UnsupportedError:
+        return UnsupportedError(f"Cannot write {self.path!r}: {self.format} cannot hold {what}. {remedy}")
+
+    def check_types(self, held: Container[str]) -> None:
+        for entry in self.entries:
+            if entry.dtype.name not in held:
+                what = f"the type {entry.dtype.name} of {entry.name!r}"
+                raise self.refusal(what, "Cast it, leave it out with select=, or choose another format.")
+
+    def check_names(self, allowed: Callable[[str], bool]) -> None:
+        for entry in self.entries:
+            if not is_text(entry.name) or not allowed(entry.name):
+                raise self.refusal(f"the name {entry.name!r}", "Pass the source opened with rename=.")
+
+    def only_entry(self) -> Entry:
+        if len(self.entries) != 1:
+            names = f" ({listed([entry.name for entry in self.entries])})" if self.entries else ""
+            raise self.refusal(f"{len(self.entries):,} tensors{names}, only one", "Pick it with select=.")
+        return self.entries[0]
+
+    def copy_ties(self) -> None:
+        if tied := [entry.name for entry in self.entries if entry.tied_to is not None]:
+            self.warn(f"each tied tensor becomes a separate copy: {listed(tied)}")
+            self.progress.total = sum(entry.nbytes for entry in self.entries)
+
+    def make_dense(self) -> None:
+        if sparse := [e.name for e in self.entries if isinstance(e.tensor._data.kind.encoding, SparseCoo)]:
+            self.warn(f"each sparse tensor becomes a dense one: {listed(sparse)}")
+
+    def store_as_bits(self) -> None:
+        if narrow := [f"{entry.name}: {entry.dtype.name}" for entry in self.entries if not entry.dtype.standard]:
+            self.warn(f"other readers see unsigned integers with the bits of {listed(narrow)}")
+
+    def not_flat(self) -> list[str]:
+        """The places that keep the state from being a mapping of names to tensors."""
+        if not isinstance(self.tree, dict):
+            return ["state"]
+        flat = {key for key, value in self.tree.items() if isinstance(key, str) and isinstance(value, Tensor)}
+        return [location("state", (key,)) for key in self.tree if key not in flat]
+
+    def flatten(self) -> None:
+        if places := self.not_flat():
+            self.warn(f"other readers see only tensors, named by their keys joined with '/', for {listed(places)}")
+
+    def leave_out_model_files(self) -> None:
+        if files := self.metadata.pop(FILES_KEY, None):
+            self.warn(f"there is no place for {listed(list(files))}; a folder with format='safetensors' keeps them")
+
+    def leave_out_metadata(self) -> None:
+        if keys := [str(key) for key in self.metadata if key != "format"]:  # That one describes a safetensors file.
+            self.warn(f"there is no place for the metadata {listed(keys)}")
+
+    def text_metadata(self) -> dict[str, str]:
+        """Take out the entries that a map of strings can hold. The others are left for the notes."""
+        keys = [key for key, value in self.metadata.items() if is_text(key) and is_text(value) and key != NOTES_KEY]
+        return {key: self.metadata.pop(key) for key in keys}
+
+    def notes(self, plain_reading: Any, as_bits: bool = False) -> bytes | None:
+        """None if nothing would be lost without them, when the file reads as the tree `plain_reading`."""
+        tensors = [entry.note(as_bits) for entry in self.entries]
+        same_tree = encoded(LiveSource(plain_reading).node) == self.node
+        if same_tree and not self.metadata and all(note == TensorNote() for note in tensors):
+            return None
+        metadata = encoded(TreeEncoder("metadata").encode(self.metadata))
+        return msgspec.json.encode(Notes(VERSION, self.node, metadata, tensors))
+
+    def plain_values(self) -> list[str]:
+        return [tensor_name(keys) for keys, leaf in leaves(self.tree) if not isinstance(leaf, Tensor)]
+
+    def blocks(self, entry: Entry) -> Iterator[NDArray]:
+        """Flat runs of carriers, which laid end to end are the tensor in C order."""
+        array = entry.tensor._data.dense()
+        grid = array.grid if array.grid.contiguous else row_grid(array.shape, array.dtype.itemsize)
+        array = array.prepared(grid)
+        jobs = ((partial(array.values, grid.box(index)), array.chunk_bytes) for index in range(grid.count))
+        for block in self.workers.map(jobs):
+            yield block.ravel()
+            self.progress.advance(block.size * entry.dtype.bits // 8)
+
+    def values(self, entry: Entry) -> NDArray:
+        """The whole tensor, as flat carriers."""
+        values, filled = np.empty(packed_bytes(entry.shape, 8), entry.dtype.carrier), 0
+        for block in self.blocks(entry):
+            values[filled : filled + block.size] = block
+            filled += block.size
+        return values
+
+    def packed_blocks(self, entry: Entry) -> Iterator[NDArray]:
+        """The tensor's bytes, with elements narrower than a byte as one stream of bits."""
+        if entry.dtype.bits < 8:
+            yield as_bytes(pack(self.values(entry), entry.dtype.bits))
+        else:
+            yield from map(as_bytes, self.blocks(entry))
+
+    @contextlib.contextmanager
+    def staged(self, path: str | None = None) -> Iterator[StagedFile]:
+        """A file that replaces the target if the block ends cleanly, and otherwise leaves no trace."""
+        staged = StagedFile(path or self.path, self.write_id)
+        try:
+            staged.prepare()
+            yield staged
+            staged.publish()
+        finally:
+            staged.discard()
+        self.stored_bytes += os.path.getsize(staged.target)

@@ -1,0 +1,54 @@
+"""Blosc2's .b2nd, which holds one array."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointError, UnsupportedError, damaged
+from ..format.dtypes import from_numpy
+from ..format.encodings import Kind
+from ..storage.files import File, cut_short
+from .foreign import library
+from .foreign_source import ForeignSource, StateSource
+from .library_array import LibraryArray
+from .notes import NOTES_KEY, with_notes
+
+_FRAME_LENGTH = slice(16, 24)
+# These arrays hold a recipe or an address, and their own values are blank.
+_NO_VALUES = ("LazyArray", "proxy-source", "b2o")
+
+
+@contextlib.contextmanager
+def _blosc2_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(label, f"blosc2 cannot read it ({error!r})") from None
+
+
+def open_b2nd(file: File) -> ForeignSource:
+    label, promised = file.label, int.from_bytes(file.head()[_FRAME_LENGTH], "big")
+    if file.size < max(promised, _FRAME_LENGTH.stop):
+        raise cut_short(label, f"it has {file.size:,} bytes, fewer than its header promises")
+    blosc2 = library("blosc2", label)
+    # Not `blosc2.open`, which would follow a recipe or an address in the file.
+    frame = file.read(0, file.size).tobytes()
+    with _blosc2_errors(label):
+        layers = blosc2.schunk_from_cframe(frame).meta
+        if "b2nd" not in layers or any(name in layers for name in _NO_VALUES):
+            raise UnsupportedError(
+                f"{label!r} is a Blosc2 file with no array of its own. Compute it with blosc2, and save the result."
+            )
+        array = blosc2.ndarray_from_cframe(frame)
+        metadata = {key: array.vlmeta[key] for key in array.vlmeta}
+        dtype = from_numpy(array.dtype)
+    if dtype is None:
+        raise UnsupportedError(f"{label!r} has the type {array.dtype}, which is not numeric. Convert it with blosc2.")
+    notes = metadata.pop(NOTES_KEY, None)
+    values = LibraryArray(array, dtype, tuple(max(1, n) for n in array.chunks), partial(_blosc2_errors, label))
+    return with_notes(StateSource("b2nd", label, [file], TensorData(Kind("numpy"), (values,)), metadata), notes)

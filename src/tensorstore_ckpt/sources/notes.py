@@ -1,0 +1,104 @@
+"""Our notes in a foreign file: JSON with what its format has no place for, so that a state returns whole."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import msgspec
+
+from ..arrays.array import Array
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointWarning, UnsupportedError, damaged
+from ..format.dtypes import DTYPES, DType, NDArray
+from ..format.encodings import FrameworkName, Kind, RandomKey
+from ..format.grid import Box, Grid
+from ..format.tree import tensor_name, tensor_refs
+from ..format.tree_json import decode_tree
+from ..frameworks.numpy_arrays import dense_tensor
+from .foreign_source import ForeignSource
+
+NOTES_KEY = "tensorstore_ckpt"
+VERSION = 1
+
+
+class TensorNote(msgspec.Struct, omit_defaults=True):
+    framework: FrameworkName = "numpy"
+    key: RandomKey | None = None
+    # The true type, where the file holds its bits as unsigned integers.
+    dtype: str | None = None
+
+    def applied(self, data: TensorData) -> TensorData:
+        true = DTYPES.get(self.dtype or "")
+        if true is not None and data.dtype.name == true.zarr_name:
+            data = dense_tensor(self.framework, _Retyped(data.dense(), true), data.identity)
+        keyed = data._replace(kind=Kind(self.framework, self.key))
+        if self.key is not None and data.kind.encoding is None and keyed.is_consistent():
+            return keyed
+        return data._replace(kind=Kind(self.framework, data.kind.encoding))
+
+
+class Notes(msgspec.Struct):
+    version: int
+    # Trees as in a manifest. `tensors` has an entry for each "$tensor" index.
+    tree: msgspec.Raw
+    metadata: msgspec.Raw
+    tensors: list[TensorNote]
+
+
+class _Retyped(Array):
+    def __init__(self, bits: Array, dtype: DType) -> None:
+        self.dtype, self.grid, self._bits = dtype, bits.grid, bits
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        self._bits.read_box(box, out)
+
+    def prepared(self, grid: Grid) -> Array:
+        return _Retyped(self._bits.prepared(grid), self.dtype)
+
+
+class _NotedSource(ForeignSource):
+    def __init__(self, inner: ForeignSource, notes: Notes, places: dict[str, int], metadata: dict[Any, Any]) -> None:
+        super().__init__(inner.format, inner.label, inner.files, metadata)
+        self.names = list(places)
+        self._inner, self._notes, self._places = inner, notes, list(places.values())
+
+    def tensor(self, index: int) -> TensorData:
+        return self._notes.tensors[index].applied(self._inner.tensor(self._places[index]))
+
+    def tree(self) -> Any:
+        return decode_tree(self._notes.tree, len(self.names), self.label)
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+def check_version(version: object, label: str) -> None:
+    if version != VERSION:
+        raise UnsupportedError(f"{label!r} was written by a later release ({version!r}). Upgrade tensorstore_ckpt.")
+
+
+def with_notes(source: ForeignSource, text: str | bytes | None) -> ForeignSource:
+    """The source as its notes describe it. Another tool may have changed its tensors and kept the notes."""
+    if text is None:
+        return source
+    label = source.label
+    try:
+        check_version(msgspec.json.decode(text, type=dict[str, Any]).get("version"), label)
+        notes = msgspec.json.decode(text, type=Notes)
+    except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(label, f"its {NOTES_KEY} notes are invalid ({error})") from None
+    refs = list(tensor_refs(decode_tree(notes.tree, len(notes.tensors), label)))
+    metadata = decode_tree(notes.metadata, 0, label)
+    if not isinstance(metadata, dict) or [ref.index for _, ref in refs] != list(range(len(notes.tensors))):
+        raise damaged(label, f"its {NOTES_KEY} notes do not fit together")
+    names = [tensor_name(keys) for keys, _ in refs]
+    if len(names) == len(source.names) == 1 and "" in (names[0], source.names[0]):  # A format may need no name, or one.
+        places = {names[0]: 0}
+    elif sorted(names) == sorted(source.names):
+        places = {name: source.indexes[name] for name in names}
+    else:
+        message = f"{label!r} no longer has the tensors that its {NOTES_KEY} notes list, so it is read without them."
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return source
+    return _NotedSource(source, notes, places, source.metadata() | metadata)

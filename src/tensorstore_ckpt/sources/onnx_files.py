@@ -1,0 +1,118 @@
+"""The initializers of an ONNX model, inline or in external files."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+from ..arrays.flat import FileArray
+from ..arrays.packed import packed_bytes
+from ..arrays.tensor_data import TensorData
+from ..errors import CheckpointError, CheckpointWarning, CorruptError, MissingFileError, UnsupportedError, damaged
+from ..format.dtypes import DTYPES, DType, from_numpy
+from ..format.encodings import Kind, Packed
+from ..storage.files import File, LocalFile, cut_short
+from .foreign import library, listed
+from .foreign_source import ForeignSource, StateSource
+from .notes import NOTES_KEY, with_notes
+from .shards import check_inside
+
+# The tags that can follow ir_version, which is a model's first field.
+_SECOND_TAGS = b"\x12\x1a\x22\x28\x32\x3a\x42"
+
+
+def is_onnx(head: bytes) -> bool:
+    return len(head) > 2 and head[0] == 0x08 and 1 <= head[1] < 64 and head[2] in _SECOND_TAGS
+
+
+class _ExternalData:
+    def __init__(self, model: File) -> None:
+        self._model = model
+        self.files: dict[str, File] = {}
+
+    def tensor(self, proto: Any, dtype: DType) -> TensorData:
+        fields, shape = {entry.key: entry.value for entry in proto.external_data}, tuple(proto.dims)
+        offset, nbytes = int(fields.get("offset") or 0), packed_bytes(shape, dtype.bits)
+        if offset < 0 or int(fields.get("length") or nbytes) != nbytes or dtype.bits == 6:
+            raise ValueError("its external data does not fit its shape and type")
+        name = fields.get("location", "")
+        if name not in self.files:
+            self.files[name] = self._open(name)
+        file = self.files[name]
+        if offset + nbytes > file.size:
+            raise cut_short(file.label, f"it has {file.size:,} bytes, but {proto.name!r} ends at {offset + nbytes:,}")
+        if dtype.bits >= 8:
+            return TensorData(Kind("numpy"), (FileArray(file, offset, shape, dtype),))
+        stream = FileArray(file, offset, (nbytes,), DTYPES["uint8"])
+        return TensorData(Kind("numpy", Packed(dtype.name, shape)), (stream,))
+
+    def _open(self, name: str) -> File:
+        label, model = self._model.label, self._model.path
+        if model is None:
+            raise UnsupportedError(f"{label!r} keeps values in the file {name!r} beside it. Open it by its path.")
+        check_inside(name, label)
+        path = os.path.join(os.path.dirname(model), name)
+        # Any bytes pass for values, so a link may not lead elsewhere. In the Hub's cache the model is a link too.
+        folders = (os.path.realpath(os.path.dirname(model)), os.path.dirname(os.path.realpath(model)))
+        if not os.path.realpath(path).startswith(tuple(os.path.join(folder, "") for folder in folders)):
+            raise UnsupportedError(
+                f"{label!r} names {name!r}, a link that leads outside its folder. Copy that file in."
+            )
+        try:
+            return LocalFile(path)
+        except MissingFileError:
+            raise CorruptError(f"{label!r} lacks {name!r}, its external data. Copy or download it.") from None
+
+
+def _parse(onnx: Any, file: File) -> Any:
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.ModelProto.FromString(file.read(0, file.size).tobytes())
+    except DecodeError:
+        raise cut_short(file.label, "it starts as an ONNX model, but ends early or is damaged") from None
+    if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
+        raise cut_short(file.label, "its ONNX model lacks a graph or an operator set")
+    return model
+
+
+def _value(onnx: Any, proto: Any, external: _ExternalData, label: str) -> Any:
+    outside = proto.data_location == onnx.TensorProto.EXTERNAL
+    if proto.data_type == onnx.TensorProto.STRING and not outside:
+        return onnx.numpy_helper.to_array(proto).tolist()
+    known = proto.data_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = from_numpy(onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)) if known else None
+    if dtype is None:
+        raise UnsupportedError(f"{label!r} has {proto.name!r} of the unknown type {proto.data_type}. Upgrade onnx.")
+    if min(proto.dims, default=0) < 0:
+        raise ValueError("it has a negative length")
+    return external.tensor(proto, dtype) if outside else onnx.numpy_helper.to_array(proto)
+
+
+def _inner_initializers(graph: Any) -> list[str]:
+    names = [sparse.values.name for sparse in graph.sparse_initializer]
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
+            names += [proto.name for proto in inner.initializer] + _inner_initializers(inner)
+    return names
+
+
+def open_onnx(file: File) -> ForeignSource:
+    label, onnx = file.label, library("onnx", file.label)
+    model, external, state = _parse(onnx, file), _ExternalData(file), {}
+    for proto in model.graph.initializer:
+        if proto.name in state:
+            raise damaged(label, f"two of its initializers are named {proto.name!r}")
+        try:
+            state[proto.name] = _value(onnx, proto, external, label)
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError, OverflowError) as error:
+            raise damaged(label, f"its initializer {proto.name!r} is invalid ({error})") from None
+    if left_out := _inner_initializers(model.graph):
+        message = f"{label!r} is read without its sparse initializers and those of subgraphs: {listed(left_out)}."
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    notes = metadata.pop(NOTES_KEY, None)
+    return with_notes(StateSource("onnx", label, [file, *external.files.values()], state, metadata), notes)

@@ -1,0 +1,113 @@
+"""The only place that unpickles: `torch.load(weights_only=True)`, with a few more harmless types."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import pathlib
+import pickle
+import re
+import threading
+import types
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
+from ..storage.files import File, FileCursor, cut_short
+from .foreign import library
+
+# torch keeps one allow-list for the process, so two loads must not overlap.
+_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+# NumPy's own constructors would let a file make an array of pointers, so the file's names lead to these instead.
+def _empty_array(*ignored: object) -> Any:
+    return np.empty(0)
+
+
+def _plain_dtype(code: str, *ignored: object) -> np.dtype[Any]:
+    if not isinstance(code, str) or not re.fullmatch(r"[biufcSU][0-9]+", code):
+        raise pickle.UnpicklingError(f"GLOBAL numpy.dtype({code!r})")
+    return np.dtype(code, False, True)
+
+
+def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0] if data else dtype.type()
+
+
+def _allowed() -> dict[str, Any]:
+    """What a file may name, and what it then gets."""
+    allowed: dict[str, Any] = {
+        "argparse.Namespace": argparse.Namespace,
+        "types.SimpleNamespace": types.SimpleNamespace,
+        "builtins.frozenset": frozenset,
+        "builtins.bytes": bytes,
+        "numpy.ndarray": _empty_array,
+        "numpy.dtype": _plain_dtype,
+    }
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        allowed |= {f"{module}._reconstruct": _empty_array, f"{module}.scalar": _scalar}
+    for module in ("pathlib", "pathlib._local"):
+        allowed |= {f"{module}.{pure}PosixPath": pathlib.PurePosixPath for pure in ("", "Pure")}
+        allowed |= {f"{module}.{pure}WindowsPath": pathlib.PureWindowsPath for pure in ("", "Pure")}
+    for module in ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data"):
+        allowed[f"{module}.AttributeDict"] = dict
+    allowed["pytorch_lightning.utilities.parsing.AttributeDict"] = dict
+    # torch sets the state only of listed types. No pickle can spell a name with a line break, so none can call these.
+    built: set[type] = {np.ndarray, *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU")}
+    return allowed | {f"\n{kind.__name__}": kind for kind in built}
+
+
+def _name(entry: Any) -> str:
+    return str(entry[1]) if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+
+
+def load_weights(file: File, mapped: bool) -> Any:
+    torch = library("torch", file.label)
+    if torch.__version__ < "2.6":  # It compares as a version. Before that, a file could get round weights_only.
+        raise UnsupportedError(
+            f"{file.label!r} needs torch 2.6 or later to be read safely. Run `pip install -U torch`."
+        )
+    # torch maps only by path, and goes by the suffix for this one.
+    mapped = mapped and file.path is not None and not file.path.endswith(".safetensors")
+    try:
+        with _lock, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol|Sparse invariant|TypedStorage|ComplexHalf")
+            # Leaving the block removes what it added, so it must add nothing that the user has allowed.
+            present = set(map(_name, torch.serialization.get_safe_globals()))
+            with torch.serialization.safe_globals([(v, name) for name, v in _allowed().items() if name not in present]):
+                stream = file.path if mapped else io.BufferedReader(FileCursor(file))
+                return torch.load(stream, map_location="cpu", weights_only=True, mmap=mapped)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # Unpickling damaged bytes can raise anything.
+        raise _restated(error, file.label) from None
+
+
+def _restated(error: Exception, label: str) -> CheckpointError:
+    text = str(error)
+    if isinstance(error, OSError) and error.errno:
+        return storage_error(error, f"read {label!r}")
+    if isinstance(error, EOFError) or "unexpected EOF" in text:
+        return cut_short(label, "it ends inside its data")
+    remedy = "If you trust it, load it with torch.load(weights_only=False) and pass its state to tensorstore_ckpt.save."
+    if found := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'", text):
+        return UnsupportedError(
+            f"{label!r} is a pickle that needs code: loading it would call {found[1] or found[2]}. {remedy}"
+        )
+    if re.search(r"Unsupported operand 149\b", text):  # The first instruction of protocols 4 and 5.
+        return UnsupportedError(f"{label!r} is a pickle of a protocol that torch cannot load safely. {remedy}")
+    reason = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
+    return damaged(label, f"torch cannot load it safely ({reason})")
