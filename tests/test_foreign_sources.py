@@ -153,6 +153,26 @@ def test_a_torch_file_is_mapped_unless_it_was_zipped_again(tmp_path):
             assert_same(tc.load(checkpoint, "numpy"), STATE)
 
 
+def test_a_mapped_torch_tensor_is_a_range_of_its_file(tmp_path):
+    whole = torch.arange(24.0).view(4, 6)
+    state = {"rows": whole[1:3], "columns": whole.T, "other": torch.ones(24), "empty": torch.ones(0)}
+    torch.save(state, tmp_path / "x.pt")
+    with tc.open(tmp_path / "x.pt", "torch") as checkpoint:
+        assert_same(checkpoint["rows"].mmap().add_(1), state["rows"] + 1)
+        assert_same(tc.load(checkpoint, mmap=True), state)
+        os.truncate(tmp_path / "x.pt", 0)
+        with pytest.raises(tc.CorruptError, match="shrank"):
+            checkpoint["other"].read()
+
+
+def test_a_big_endian_torch_file(tmp_path):
+    torch.save({"w": torch.from_numpy(STATE["a"].byteswap())}, tmp_path / "x.pt")
+    with zipfile.ZipFile(tmp_path / "x.pt") as old, zipfile.ZipFile(tmp_path / "y.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, b"big" if name.endswith("/byteorder") else old.read(name))
+    assert_same(tc.load(tmp_path / "y.pt", "numpy"), {"w": STATE["a"]})
+
+
 class Regression(lightning.LightningModule):
     def __init__(self, width=4):
         super().__init__()

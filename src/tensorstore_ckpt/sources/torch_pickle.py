@@ -80,8 +80,6 @@ def load_weights(file: File, mapped: bool) -> Any:
         raise UnsupportedError(
             f"{file.label!r} needs torch 2.6 or later to be read safely. Run `pip install -U torch`."
         )
-    # torch maps only by path, and goes by the suffix for this one.
-    mapped = mapped and file.path is not None and not file.path.endswith(".safetensors")
     try:
         with _lock, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol|Sparse invariant|TypedStorage|ComplexHalf")
