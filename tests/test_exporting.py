@@ -243,6 +243,7 @@ def test_sparse_tensors(tmp_path, suffix):
         ("pt", {"args": argparse.Namespace(lr=1)}, {}, "safe_globals to load: 'argparse.Namespace'"),
         ("npy", {"w": np.ones(1), "step": 4}, {}, "no place for the plain values 'step'"),
         ("npz", {"w": np.ones(1, ml_dtypes.bfloat16)}, {}, "unsigned integers with the bits of 'w: bfloat16'"),
+        ("safetensors", {"w": np.ones(1), "step": 4}, {}, "see only tensors.*step"),
         ("msgpack", {"seen": {1, 2}}, {}, "see None for .*seen"),
     ],
 )

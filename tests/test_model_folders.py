@@ -49,6 +49,8 @@ def test_config_and_tokenizer_files_travel_with_the_weights(model, path, format)
     assert_same(tc.load(out, "numpy"), STATE)
     with pytest.warns(tc.CheckpointWarning, match="no place for 'config.json', 'spiece.model'"):
         tc.convert(path, path.with_name("x.safetensors"))
+    with pytest.raises(tc.UnsupportedError, match="3 tensors"):  # A refusal comes with no warning before it.
+        tc.convert(path, path.with_name("x.npy"))
     tc.convert(path, path, metadata={KEY: None})
     assert tc.open(path).metadata == {}
 
@@ -117,6 +119,7 @@ def test_a_broken_index_or_shard_is_named(index):
         (text[:80], "cut short"),
         ('{"weight_map": {}}', "is empty"),
         ("<!DOCTYPE html>", "web page"),
+        (f"// Edited by hand.\n{text}", "starts with a comment"),
     ):
         index.write_text(broken)
         with pytest.raises(tc.CheckpointError, match=message):

@@ -89,10 +89,15 @@ class Job:
             self.entries.append(Entry(name, tensor, data.shape, data.dtype, None if original == place else original))
         self.raw_bytes = progress.total = sum(entry.nbytes for entry in self.entries if entry.tied_to is None)
         self.stored_bytes = 0
+        self._changes: list[str] = []
 
     def warn(self, change: str) -> None:
-        """Called before the commit, so that nothing is written where warnings are errors."""
-        warnings.warn(f"In {self.path!r} {change}.", CheckpointWarning, stacklevel=2)
+        self._changes.append(change)
+
+    def announce_changes(self) -> None:
+        """Called once nothing was refused, and before the commit, so that a warning made an error prevents it."""
+        while self._changes:
+            warnings.warn(f"In {self.path!r} {self._changes.pop(0)}.", CheckpointWarning, stacklevel=2)
 
     def refusal(self, what: str, remedy: str) -> UnsupportedError:
         return UnsupportedError(f"Cannot write {self.path!r}: {self.format} cannot hold {what}. {remedy}")
@@ -194,7 +199,9 @@ class Job:
         staged = StagedFile(path or self.path, self.write_id)
         try:
             staged.prepare()
+            self.announce_changes()
             yield staged
+            self.announce_changes()
             staged.publish()
         finally:
             staged.discard()

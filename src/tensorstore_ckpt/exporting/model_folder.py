@@ -75,6 +75,7 @@ def write_model_folder(
     )
     try:
         staged.create()
+        job.announce_changes()
         for name, shard in zip(names, shards, strict=True):
             write_shard(shard, os.path.join(staged.temporary, name))
         for name, data in files.items():

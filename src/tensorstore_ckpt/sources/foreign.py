@@ -29,6 +29,7 @@ _SIGNATURES = (
         "a pickle, which could run code and is not from torch.save",
         f"If you trust it: {_RESAVE}",
     ),
+    ((b"//", b"/*", b"```"), "text that starts with a comment or a code fence", "If it is JSON, remove that."),
     (b"gguf", "a GGUF file", _RESAVE),
     ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "a compressed file", "Decompress it first."),
 )
