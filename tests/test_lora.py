@@ -125,3 +125,21 @@ def test_the_wrong_base_or_no_config(adapter):
     (adapter / "adapter_config.json").unlink()
     with pytest.raises(tc.NotFoundError, match="no adapter_config.json"):
         tc.merge_lora(adapter.parent / "base.tsckpt", adapter)
+
+
+def test_a_stored_adapter_merges_into_a_folder_that_transformers_loads(tmp_path, tsckpt):
+    model = _llama()
+    model.save_pretrained(tmp_path / "model")
+    expected = _trained(model, tmp_path, target_modules=["q_proj"])
+    tsckpt("convert", tmp_path / "adapter", tmp_path / "adapter.tsckpt")
+    assert 'tensorstore_ckpt.files = ["adapter_config.json"]' in tsckpt("info", tmp_path / "adapter.tsckpt")
+    tsckpt(
+        "convert",
+        tmp_path / "model",
+        tmp_path / "out",
+        "--format",
+        "safetensors",
+        "--lora",
+        tmp_path / "adapter.tsckpt",
+    )
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)

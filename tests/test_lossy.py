@@ -257,3 +257,17 @@ def test_a_quantized_tensor_is_read_about_once_and_can_be_cached(tmp_path, bytes
     assert_same(checkpoint["0"][...], checkpoint["0"][...])
     stats = checkpoint.cache_stats()
     assert (stats.hits, stats.bytes_read) == (stats.misses, pytest.approx(report.stored_bytes, rel=0.01))
+
+
+@pytest.mark.parametrize("target", ["y.tsckpt", "y.safetensors", "y.pt", "y.npz"])
+def test_the_command_applies_its_flags_for_any_target(tsckpt, tmp_path, target):
+    state = {"a": weights((700, 900)), "b": weights(500, seed=1), "spared": weights(500, seed=2)}
+    tc.save(state, tmp_path / "x")
+    flags = ["--bits", 4, "--group-size", 32, "--prune", 0.5, "--prune-scope", "model", "--exclude", "sp*"]
+    assert "Changed 2 tensors. The largest L2 error" in tsckpt("convert", tmp_path / "x", tmp_path / target, *flags)
+    rule = tc.Rule("*", bits=4, group_size=32, prune=0.5, prune_scope="model", exclude="sp*")
+    assert_same(tc.load(tmp_path / target, "numpy"), tc.load(tmp_path / "x", rules=rule))
+    assert "need --dtype" in tsckpt("convert", tmp_path / "x", tmp_path / target, "--pattern", "a", status=2)
+    assert "cannot go with" in tsckpt(
+        "convert", tmp_path / "x", tmp_path / target, "--rules", "r", "--bits", 8, status=2
+    )

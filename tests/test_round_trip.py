@@ -148,6 +148,9 @@ def test_bytes_and_file_objects_hold_the_single_file(tmp_path):
     for source in (data, bytearray(data), memoryview(data), io.BytesIO(data), tmp_path / "any name"):
         assert_same(tc.load(source), state)
     assert_same(tc.loads(data, select="w"), state)
+    tc.save(state, stream := io.BytesIO())
+    with pytest.raises(tc.UsageError, match=r"seek\(0\)"):
+        tc.load(stream)
 
 
 def test_a_pipe_receives_a_whole_checkpoint():

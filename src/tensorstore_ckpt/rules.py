@@ -149,19 +149,19 @@ class RuleList:
     def __init__(self, rules: Rules) -> None:
         if isinstance(rules, str | os.PathLike):
             rules = read_rules(rules)
-        self._rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
-        if not all(isinstance(rule, Rule) for rule in self._rules):
+        self.rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
+        if not all(isinstance(rule, Rule) for rule in self.rules):
             raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, or a TOML file's path, not {rules!r}.")
-        self._idle = dict.fromkeys(self._rules)
-        self.lossy = any(rule.lossy for rule in self._rules)
+        self._idle = dict.fromkeys(self.rules)
+        self.lossy = any(rule.lossy for rule in self.rules)
 
     def __bool__(self) -> bool:
-        return bool(self._rules)
+        return bool(self.rules)
 
     def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
         """The rule of one tensor with these tied names."""
         axes = None if data.kind.encoding else len(data.arrays[0].shape)
-        for rule in self._rules:
+        for rule in self.rules:
             if (
                 any(matches(name, rule.pattern) for name in names)
                 and (rule.chunks is None or len(rule.chunks) == axes)

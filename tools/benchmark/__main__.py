@@ -9,7 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("whole", "sizes", "memory", "delta_sizes", "delta_speed", "lossy", "training")
+SECTIONS = ("whole", "sizes", "memory", "export_memory", "delta_sizes", "delta_speed", "lossy", "training")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import tensorstore_ckpt as tc
 
 from . import report
 from .measure import in_new_process, memory_bytes, remove
-from .memory import _write_safetensors
+from .memory import write_safetensors
 
 _SHARD_BYTES = 1_000_000_000
 
@@ -22,7 +22,7 @@ def _convert(source: Path, target: Path, options: dict[str, Any]) -> int:
 def run(folder: Path, rounds: int) -> None:
     single, before, ours, after = (folder / name for name in ("big.safetensors", "before", "big.tsckpt", "after"))
     sharded = {"format": "safetensors", "max_shard_size": _SHARD_BYTES}
-    _write_safetensors(single)
+    write_safetensors(single)
     total = tc.convert(single, before, **sharded).raw_bytes
     remove(single)
     with tc.open(before) as checkpoint:

@@ -18,7 +18,7 @@ _ROWS = (32768, *[4096] * 56)
 _TARGETS = ("big.tsckpt", "big.zarr", "big.h5")
 
 
-def _write_safetensors(path: Path) -> None:
+def write_safetensors(path: Path) -> None:
     header, position = {}, 0
     for number, rows in enumerate(_ROWS):
         end = position + rows * _COLUMNS * 4
@@ -55,7 +55,7 @@ def _map_one_row(path: Path) -> int:
 
 def run(folder: Path, rounds: int) -> None:
     source, largest = folder / "big.safetensors", max(_ROWS) * _COLUMNS * 4
-    _write_safetensors(source)
+    write_safetensors(source)
     rows, peaks, mapped = [], [], []
     for name in _TARGETS:
         target = folder / name

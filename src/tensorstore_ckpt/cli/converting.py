@@ -10,9 +10,11 @@ import typer
 from ..errors import UsageError
 from ..exporting.formats import FORMATS
 from ..operations import convert as converting
+from ..operations.lora.merge import merge_lora
 from ..reading.checkpoint import open
 from ..rules import CODEC_NAMES
 from ..writing.target import CONTAINERS
+from . import rule_options as lossy
 from .options import AsJson, BasePath, Prefix, Select, Threads, wants_progress
 from .output import counted, print_json, say, share, size
 
@@ -34,11 +36,25 @@ def convert(
     source_base: BasePath = None,
     prefix: Prefix = None,
     select: Select = None,
+    lora: Annotated[str | None, typer.Option(metavar="PATH", help="Merge this PEFT adapter into the source.")] = None,
+    rules: lossy.RulesFile = None,
+    dtype: lossy.Dtype = None,
+    bits: lossy.Bits = None,
+    group_size: lossy.GroupSize = None,
+    prune: lossy.Prune = None,
+    prune_scope: lossy.PruneScope = None,
+    prune_below: lossy.PruneBelow = None,
+    pattern: lossy.Pattern = None,
+    exclude: lossy.Exclude = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a checkpoint or a model into our format, out of it, or between two others."""
-    with open(source, base=source_base) as checkpoint:
+    pruning = {"prune": prune, "prune_scope": prune_scope, "prune_below": prune_below}
+    chosen = lossy.rules_from(
+        rules, dtype=dtype, bits=bits, group_size=group_size, pattern=pattern, exclude=exclude, **pruning
+    )
+    with open(source, base=source_base) as opened, merge_lora(opened, lora) if lora else opened as checkpoint:
         report = converting.convert(
             checkpoint,
             target,
@@ -50,6 +66,7 @@ def convert(
             level=level,
             chunk_size=None if chunk_size is None else _parse_size(chunk_size),
             base=base,
+            rules=chosen,
             container=container,
             threads=threads,
             progress=wants_progress(),
@@ -59,6 +76,11 @@ def convert(
         return
     sizes = f"{size(report.raw_bytes)} in {size(report.stored_bytes)} ({share(report.stored_bytes, report.raw_bytes)})"
     say(f"Wrote {target}: {counted(report.tensors, 'tensor')}, {sizes}, {report.seconds:.2f} s.")
+    if report.losses:
+        name, loss = max(report.losses.items(), key=lambda item: item[1].relative_error)
+        say(
+            f"Changed {counted(len(report.losses), 'tensor')}. The largest L2 error is {loss.relative_error:.2%}, in {name}."
+        )
 
 
 def _parse_size(text: str) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 SourcePath: TypeAlias = Annotated[
-    str, typer.Argument(metavar="PATH", help="A checkpoint, a safetensors file or folder, or hf://owner/model.")
+    str, typer.Argument(metavar="PATH", help="A file in any format, a model's folder, or hf://owner/model.")
 ]
 AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Prefix: TypeAlias = Annotated[str | None, typer.Option(help="Only this subtree, with the prefix cut off its names.")]

@@ -68,7 +68,7 @@ def export(
     threads: int | None = None,
     progress: ProgressArgument = None,
 ) -> SaveReport:
-    """Write all of an open checkpoint. A foreign file has no id, so the report's is empty."""
+    """Write all of an open checkpoint. A foreign file has no id."""
     start = time.perf_counter()
     format, path, is_folder, max_shard_size = destination
     writer = importlib.import_module(f".to_{format}", __package__)
@@ -80,4 +80,4 @@ def export(
             else:
                 job.leave_out_model_files()
                 writer.write(job)
-    return SaveReport("", len(job.entries), job.raw_bytes, job.stored_bytes, time.perf_counter() - start)
+    return SaveReport(None, len(job.entries), job.raw_bytes, job.stored_bytes, time.perf_counter() - start)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
 from ..exporting.formats import Destination, destination_for, export
-from ..reading.checkpoint import AnySource, Checkpoint, open, picked
-from ..rules import Rule
+from ..lossy.source import LossySource
+from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
+from ..rules import RuleList, Rules
 from ..sources.foreign_source import ForeignSource
 from ..sources.model_files import FILES_KEY, pack_files
 from ..writing.save import save
@@ -31,7 +33,7 @@ def convert(
     metadata: Mapping[Any, Any] | None = None,
     **options: Any,
 ) -> SaveReport:
-    """Copy anything that `open` reads, with the options of `save`. `target` may be `source` itself.
+    """Copy anything that `open` reads, with the options of `save`. One of ours may be its own target.
 
     The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
     "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
@@ -69,7 +71,7 @@ def _export(
     part: Checkpoint,
     destination: Destination,
     metadata: Mapping[Any, Any],
-    rules: Iterable[Rule] | Rule = (),
+    rules: Rules = (),
     **options: Any,
 ) -> SaveReport:
     """The one place where a checkpoint is handed to an exporter."""
@@ -77,12 +79,12 @@ def _export(
         value = options.pop(name, default)
         if value is not default and not (isinstance(value, str) and value == default):
             raise UsageError(f"{name} is an option of our own format, not of {destination.format}. Leave it out.")
-    rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
-    if not all(isinstance(rule, Rule) for rule in rules):
-        raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, not {rules!r}.")
-    if any(rule.codec is not None or rule.chunks is not None for rule in rules):
+    listed = RuleList(rules).rules
+    if any(rule.codec is not None or rule.chunks is not None for rule in listed):
         raise UsageError(f"A rule's codec and chunks are for our own format, not {destination.format}. Leave them out.")
-    return export(part, destination, metadata, **options)
+    with with_rules(part, listed, options.get("threads")) as view:
+        report = export(view, destination, metadata, **options)
+        return replace(report, losses=view._source.losses) if isinstance(view._source, LossySource) else report
 
 
 def _protect_graph(checkpoint: Checkpoint, target: Target) -> None:

@@ -15,6 +15,7 @@ from ..reading.checkpoint import Checkpoint
 from ..reading.native import NativeSource
 from ..reading.stored_array import StoredArray
 from ..sources.base import Source
+from ..sources.model_files import FILES_KEY
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "tensors_by_lossy_steps": dict(Counter(", then ".join(t.lossy) for t in distinct if t.lossy).most_common()),
         "raw_bytes": sum(tensor.raw_bytes for tensor in distinct),
         "stored_bytes": source.stored_bytes(),
-        "metadata": checkpoint.metadata,
+        # A tokenizer would fill the screen.
+        "metadata": {
+            key: list(value) if key == FILES_KEY and isinstance(value, dict) else value
+            for key, value in checkpoint.metadata.items()
+        },
     }
 
 

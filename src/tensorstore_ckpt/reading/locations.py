@@ -57,8 +57,12 @@ def local_path(location: str | os.PathLike[str], remedy: str) -> str:
 def open_location(location: Location) -> tuple[Source, str | bytes]:
     """A source, and what opens it again from any working directory."""
     if hasattr(location, "read"):
+        if getattr(location, "closed", False):
+            raise UsageError("The file object is closed. Pass an open one, or its path.")
         with storage_errors("read the file object"):
             location = location.read()
+        if not location:
+            raise UsageError("The file object is empty, or at its end. After writing to it, call seek(0).")
         if isinstance(location, str):
             raise UsageError("The file object is in text mode. Open it with 'rb'.")
     if isinstance(location, bytes | bytearray | memoryview):

@@ -182,7 +182,11 @@ class Tensor:
             return "it differs from its base, or the base is not mappable. Use `convert` with codec='none' and no base."
         if not array.grid.contiguous:
             return "its chunks cut across rows. Save it with codec='none' and a chunk_size, which gives chunks of rows."
-        cause = "it is compressed" if isinstance(array, StoredArray) else "it is not aligned in its file"
+        cause = (
+            "it is compressed"
+            if isinstance(array, StoredArray)
+            else "its file does not hold it as plain, aligned bytes"
+        )
         return f"{cause}. Save it with codec='none' (`tsckpt convert --codec none`), or read it with [...]."
 
     def _wrap(self, values: NDArray, dtype: DType) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
+from typing import Any
 
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, damaged
 from ..format.dtypes import from_numpy
 from ..format.encodings import Kind
+from ..format.grid import Box
 from ..storage.files import File, cut_short
 from .foreign import library
 from .foreign_source import ForeignSource, StateSource
@@ -50,5 +51,10 @@ def open_b2nd(file: File) -> ForeignSource:
     if dtype is None:
         raise UnsupportedError(f"{label!r} has the type {array.dtype}, which is not numeric. Convert it with blosc2.")
     notes = metadata.pop(NOTES_KEY, None)
-    values = LibraryArray(array, dtype, tuple(max(1, n) for n in array.chunks), partial(_blosc2_errors, label))
+
+    def read(box: Box) -> Any:
+        with _blosc2_errors(label):
+            return array[box]
+
+    values = LibraryArray(read, tuple(array.shape), dtype, tuple(max(1, n) for n in array.chunks))
     return with_notes(StateSource("b2nd", label, [file], TensorData(Kind("numpy"), (values,)), metadata), notes)

@@ -41,7 +41,8 @@ class SaveReport:
     `losses` has the error of each tensor that a lossy rule changed.
     """
 
-    id: str
+    # None if the target is another library's format.
+    id: str | None
     tensors: int
     raw_bytes: int
     stored_bytes: int

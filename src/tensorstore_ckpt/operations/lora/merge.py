@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -21,7 +20,9 @@ from ...format.grid import Box
 from ...format.tree import TensorRef
 from ...reading.checkpoint import AnySource, Checkpoint, open, open_any
 from ...sources.base import Source
-from ...storage.text import read_text
+from ...sources.model_files import unpack_files
+from ...storage.text import decode_text
+from ..convert import kept_metadata
 from .config import CONFIG_NAME, LoraConfig, parse_config
 
 _PEFT_PREFIX = "base_model.model."
@@ -195,7 +196,7 @@ class _MergedSource(Source):
         return tree | {name: TensorRef(index) for index, name in enumerate(self.names[first:], first)}
 
     def metadata(self) -> dict[Any, Any]:
-        return dict(self._owned[0].metadata)
+        return kept_metadata(self._owned[0])
 
     def stored_bytes(self) -> int:
         return sum(checkpoint._source.stored_bytes() for checkpoint in self._owned)
@@ -234,8 +235,8 @@ def merge_lora(base: Any, adapter: AnySource, framework: str | None = "numpy") -
 
 
 def _config_of(adapter: Checkpoint) -> LoraConfig:
-    source = adapter._source
-    path = os.path.join(os.path.dirname(min(source.paths(), default="")), CONFIG_NAME)
-    if not os.path.exists(path):
-        raise MissingFileError(f"{source.label!r} comes with no {CONFIG_NAME}. Pass the adapter's whole folder.")
-    return parse_config(read_text(path), source.label)
+    label = adapter._source.label
+    files = unpack_files(kept_metadata(adapter), label)
+    if CONFIG_NAME not in files:
+        raise MissingFileError(f"{label!r} comes with no {CONFIG_NAME}. Pass the adapter's whole folder.")
+    return parse_config(decode_text(files[CONFIG_NAME], f"{label}/{CONFIG_NAME}"), label)
