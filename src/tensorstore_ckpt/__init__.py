@@ -1,6 +1,7 @@
 """Compressed, checksummed, lazily readable checkpoints for machine learning.
 
-The names in `__all__` are the public interface. Every submodule but `integrations.lightning` is private.
+The names in `__all__` are the public interface. So are `integrations.lightning` and `integrations.transformers`; every
+other submodule is private.
 """
 
 from .errors import (

@@ -78,9 +78,8 @@ def convert(
     say(f"Wrote {target}: {counted(report.tensors, 'tensor')}, {sizes}, {report.seconds:.2f} s.")
     if report.losses:
         name, loss = max(report.losses.items(), key=lambda item: item[1].relative_error)
-        say(
-            f"Changed {counted(len(report.losses), 'tensor')}. The largest L2 error is {loss.relative_error:.2%}, in {name}."
-        )
+        changed = counted(len(report.losses), "tensor")
+        say(f"Changed {changed}. The largest L2 error is {loss.relative_error:.2%}, in {name}.")
 
 
 def _parse_size(text: str) -> int:

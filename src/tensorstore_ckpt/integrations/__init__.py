@@ -1,1 +1,1 @@
-"""torch models, training state and Lightning. Only `lightning` imports its framework when it is imported."""
+"""Support for training frameworks. Only `lightning` and `transformers`, which are public, import theirs at once."""
