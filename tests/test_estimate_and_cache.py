@@ -63,3 +63,8 @@ def test_threads_share_the_cache():
         assert_same(np.stack(list(pool.map(lambda row: checkpoint[""][row], rows))), array[rows])
     stats = checkpoint.cache_stats()
     assert (stats.hits + stats.misses, stats.cached_bytes) == (500, 140_000)
+
+
+def test_the_estimate_is_not_fooled_by_repeating_layers():
+    state = [[weights((200, 200), seed=layer), np.tril(np.ones((200, 200), "f4"))] for layer in range(24)]
+    assert tc.estimate(state).codecs["auto"].stored_bytes == pytest.approx(len(tc.dumps(state)), rel=0.1)

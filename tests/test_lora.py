@@ -21,8 +21,10 @@ def _llama(tied=False):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=tied, **sizes, **SIZES))
 
 
-def _gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, **SIZES))
+def _gpt2(tied=True):
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(tie_word_embeddings=tied, n_embd=32, n_layer=2, n_head=4, **SIZES)
+    )
 
 
 def _trained(model, folder, **settings):
@@ -143,3 +145,37 @@ def test_a_stored_adapter_merges_into_a_folder_that_transformers_loads(tmp_path,
         tmp_path / "adapter.tsckpt",
     )
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "targets"),
+    [
+        (lambda: _llama(tied=True), ["q_proj", "lm_head"]),
+        (_gpt2, ["wte", "lm_head"]),
+        (lambda: _gpt2(tied=False), ["attn.c_proj", "lm_head"]),
+    ],
+)
+def test_a_lora_on_the_head_of_a_model_in_a_folder(tmp_path, make, targets):
+    model = make()
+    model.save_pretrained(tmp_path / "model")
+    expected = _trained(model, tmp_path, target_modules=targets)
+    with tc.merge_lora(tmp_path / "model", tmp_path / "adapter") as merged:
+        tc.convert(merged, tmp_path / "out", format="safetensors")
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
+
+
+def test_a_saved_embedding_whose_tied_head_is_not_in_the_file(tmp_path):
+    model = _llama(tied=True)
+    model.save_pretrained(tmp_path / "model")
+    expected = _trained(model, tmp_path, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    with pytest.raises(tc.UnsupportedError, match="also the output head"):
+        tc.merge_lora(tmp_path / "model", tmp_path / "adapter")
+    assert_close(tc.load(tc.merge_lora(model.state_dict(), tmp_path / "adapter")), expected)
+
+
+def test_a_new_head_never_replaces_a_tensor_that_only_ends_alike(tmp_path):
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(8, 9), "classifier": torch.nn.Linear(9, 2, bias=False)})
+    expected = _trained(model, tmp_path, target_modules=["body"], modules_to_save=["classifier"])
+    other = {"aux.classifier.weight": torch.ones(4, 4)}
+    base = {name: tensor for name, tensor in model.state_dict().items() if "body" in name} | other
+    assert_close(tc.load(tc.merge_lora(base, tmp_path / "adapter"), "torch"), expected | other)

@@ -76,3 +76,15 @@ def test_diff_reads_only_chunks_whose_digests_differ(path, bytes_read):
     bytes_read.clear()
     assert tc.diff(path, other).changed[0].changed_fraction == 1e-6
     assert sum(bytes_read) < 60_000
+
+
+def test_convert_never_replaces_a_file_that_its_source_needs(tmp_path):
+    tc.save(STATE, tmp_path / "base")
+    tc.convert(tmp_path / "base", tmp_path / "delta", base=tmp_path / "base")
+    with pytest.raises(tc.UsageError, match="it is a base"):
+        tc.convert(tmp_path / "delta", tmp_path / "base", select="*w")
+    with tc.CheckpointManager(tmp_path / "run") as run:
+        run.save(1, STATE)
+    with pytest.raises(tc.UsageError, match="other steps of its run"):
+        tc.convert(run.path(1), run.path(1), chunk_size=999)
+    assert tc.convert(run.path(1), run.path(1), codec="none").id == tc.open(tmp_path / "delta").id

@@ -15,7 +15,7 @@ SECTIONS = ("whole", "sizes", "memory", "export_memory", "delta_sizes", "delta_s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contender")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns for each contender")
     parser.add_argument("--folder", type=Path, default=Path("build"), help="a folder on the disk to measure")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):

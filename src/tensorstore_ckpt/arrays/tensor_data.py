@@ -73,3 +73,14 @@ class TensorData(NamedTuple):
             sound = dtype is not None and dtype.kind == "float" and dtype.bits >= 8 and encoding.bits in (2, 4, 8)
             return sound and [(array.dtype.name, array.shape) for array in self.arrays] == wanted
         return encoding is None or (first.dtype.name == "uint32" and len(first.shape) > 0)
+
+
+def same_values(first: TensorData, second: TensorData) -> bool:
+    """Whether two tensors are equal bit for bit. It stops at the first chunk that differs."""
+    if first.identity is not None and first.identity == second.identity:
+        return True
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    one, other = first.dense().resident(), second.dense().resident()
+    boxes = map(one.grid.box, range(one.grid.count))
+    return all(one.values(box).tobytes() == other.values(box).tobytes() for box in boxes)

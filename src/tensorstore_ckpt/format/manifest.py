@@ -21,6 +21,9 @@ DELTA_FEATURE = "delta"
 QUANTIZED_FEATURE = "quantized"
 KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE})
 
+# The key of the metadata under which the checkpoint manager keeps a step's record.
+STEP_KEY = "tensorstore_ckpt.step"
+
 # The checksum comes first and covers all that follows it.
 MANIFEST_START = b'{"crc32c":"'
 _CHECKED_FROM = len(MANIFEST_START) + len(b'01234567",')

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from ..arrays.tensor_data import same_values
 from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, UsageError
 from ..frameworks.registry import framework_named
 from ..reading.checkpoint import AnySource, Checkpoint, Rename, open, open_whole
@@ -129,18 +130,19 @@ def _check_fillable(tensor: Any, found: list[Tensor]) -> None:
             framework.writable(tensor)
     except UnsupportedError as error:
         raise UnsupportedError(f"Cannot load {first.name!r} in place: {error} Nothing was changed.") from None
+    if (first.dtype.is_complex and not tensor.is_complex()) or (
+        first.dtype.is_floating_point and not (tensor.is_floating_point() or tensor.is_complex())
+    ):
+        raise UsageError(
+            f"{first.name!r} was saved as {first.dtype}, which the model's {tensor.dtype} cannot hold. "
+            "Nothing was changed."
+        )
     for other in found[1:]:
-        if (first._data.identity is None or other._data.identity != first._data.identity) and not _equal(first, other):
+        if not same_values(first._data, other._data):
             raise UsageError(
                 f"{first.name!r} and {other.name!r} are one tensor in the model, but were saved with different values. "
                 "Nothing was changed. Untie them in the model."
             )
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    one, other = first._data.dense(), second._data.dense()
-    boxes = map(one.grid.box, range(one.grid.count))
-    return one.dtype is other.dtype and all(one.values(box).tobytes() == other.values(box).tobytes() for box in boxes)
 
 
 def _fill(tensor: Any, saved: Tensor) -> None:
@@ -148,8 +150,22 @@ def _fill(tensor: Any, saved: Tensor) -> None:
     if saved.dtype == tensor.dtype:
         saved.read(out=tensor)
     else:
+        values = saved.read().to_dense()
         with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-            tensor.copy_(saved.read().to_dense())
+            tensor.copy_(values)
+        if _overflows(values, tensor):
+            message = f"Some values of {saved.name!r} overflow the model's {tensor.dtype}. Give it a wider type."
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+
+
+def _overflows(values: Any, target: Any) -> bool:
+    torch = sys.modules["torch"]
+    if values.is_complex() or target.is_complex() or not values.numel() or target.dtype == torch.bool:
+        return False
+    limits = (torch.finfo if target.is_floating_point() else torch.iinfo)(target.dtype)
+    wide = values if values.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64) else values.double()
+    least, most = wide.nan_to_num(0, 0, 0).aminmax()
+    return bool(least.item() < limits.min or most.item() > limits.max)
 
 
 def _made_like(template: Any, saved: Tensor, device: Any) -> Any:

@@ -15,6 +15,8 @@ from .load_into import is_module, shape_of
 from .random_state import generator_access, global_state, set_global_state
 
 _RNG, _GRADIENTS, _NORM = "global_rng", "gradients", "gradient_norm"
+# State that has the shape of its parameter, in the optimizers of torch.
+_MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def is_optimizer(value: Any) -> bool:
@@ -114,6 +116,11 @@ def _saved_at(state: Any, keys: Keys) -> Any:
 
 def _restoring_steps(target: Any, saved: Any, keys: Keys, gradients: Mapping[str, Any]) -> list[Callable[[], object]]:
     if access := generator_access(target):
+        current = access[0]()
+        if (framework_of(current), isinstance(current, Mapping)) != (framework_of(saved), isinstance(saved, Mapping)):
+            raise UsageError(
+                f"{location('state', keys)} is no state of a {type(target).__name__}. Nothing was changed."
+            )
         return [partial(access[1], saved)]
     problem = None
     if not hasattr(target, "load_state_dict"):
@@ -121,9 +128,7 @@ def _restoring_steps(target: Any, saved: Any, keys: Keys, gradients: Mapping[str
     elif is_module(target):
         problem = _model_problem(target, saved)
     elif is_optimizer(target):
-        groups = saved.get("param_groups", []) if isinstance(saved, Mapping) else []
-        ours, theirs = ([len(group["params"]) for group in side] for side in (target.param_groups, groups))
-        problem = None if ours == theirs else f"Its groups have {ours} parameters, but {theirs} were saved."
+        problem = _optimizer_problem(target, saved)
     if problem:
         what = f"{location('state', keys)} into the {type(target).__name__}"
         raise UsageError(
@@ -144,6 +149,26 @@ def _model_problem(model: Any, saved: Any) -> str | None:
     wanted = {name: None if name.endswith("_extra_state") else shape_of(value) for name, value in entries.items()}
     report = compare(wanted, {name: shape_of(value) for name, value in saved.items()})
     return None if report.ok else str(report)
+
+
+def _optimizer_problem(optimizer: Any, saved: Any) -> str | None:
+    groups = saved.get("param_groups", []) if isinstance(saved, Mapping) else []
+    ours, theirs = ([len(group["params"]) for group in side] for side in (optimizer.param_groups, groups))
+    if ours != theirs:
+        return f"Its groups have {ours} parameters, but {theirs} were saved."
+    for own, group in zip(optimizer.param_groups, groups, strict=True):
+        # A newer torch adds switches, which it fills in by itself. Another algorithm has other numbers.
+        numbers = {key for key, value in optimizer.defaults.items() if not isinstance(value, bool | None)}
+        if lacking := sorted(numbers - group.keys()):
+            return f"It is of another kind: {lacking} were not saved."
+        for parameter, number in zip(own["params"], group["params"], strict=True):
+            state = saved.get("state", {}).get(number, {})
+            if any(framework_of(value) and shape_of(value) is None for value in state.values()):
+                return "The saved state holds no torch tensors. Load it with no framework=."
+            for shape in filter(None, (shape_of(state.get(key)) for key in _MOMENTS)):
+                if shape != tuple(parameter.shape):
+                    return f"Its parameter {number} has the shape {tuple(parameter.shape)}, but {shape} was saved."
+    return None
 
 
 def _weights(saved: Mapping[str, Any]) -> list[Any]:

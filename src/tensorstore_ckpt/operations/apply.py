@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.array import Array, part
-from ..arrays.tensor_data import TensorData
+from ..arrays.tensor_data import TensorData, same_values
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
 from ..format.dtypes import NDArray
 from ..format.encodings import Quantized, SparseCoo
@@ -86,7 +86,7 @@ def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
         old = live.tensor(index)
         first_name, first = claimed.setdefault(old.identity or index, (name, new))
         if first is not new:
-            if not _equal(first, new):
+            if not same_values(first, new):
                 raise BaseMismatchError(
                     f"{first_name!r} and {name!r} differ in {source.label!r}, but are tied in `into`. {_UNCHANGED}"
                 )
@@ -136,14 +136,6 @@ def _places(source: Source, live: LiveSource) -> list[int]:
         f"`into` has no place for {source.names[number]!r}, {new.dtype.name} {new.shape}. {_UNCHANGED} "
         "A delta that adds, reshapes or retypes tensors cannot be applied in place: use load(delta, base=)."
     )
-
-
-def _equal(first: TensorData, second: TensorData) -> bool:
-    if first.identity == second.identity:
-        return True
-    one, other = first.dense(), second.dense()
-    boxes = map(one.grid.box, range(one.grid.count))
-    return all(one.values(box).tobytes() == other.values(box).tobytes() for box in boxes)
 
 
 def _refuse_overlaps(live: LiveSource, updates: list[_Update]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..exporting.formats import Destination, destination_for, export
+from ..format.manifest import STEP_KEY
 from ..lossy.source import LossySource
 from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
 from ..rules import RuleList, Rules
@@ -47,7 +48,8 @@ def convert(
     if not isinstance(metadata, Mapping | None):
         raise UsageError(f"metadata must be a dict, not a {type(metadata).__name__}.")
     with open(source) as whole:
-        _protect_graph(whole, target)
+        reshaping = (prefix, select, options.get("chunk_size"), options.get("rules"))
+        _protect_source(whole, target, any(reshaping) or options.get("base") is not None)
         part = picked(whole, prefix, select)
         metadata = kept_metadata(whole, metadata)
         if destination is None:
@@ -87,9 +89,18 @@ def _export(
         return replace(report, losses=view._source.losses) if isinstance(view._source, LossySource) else report
 
 
-def _protect_graph(checkpoint: Checkpoint, target: Target) -> None:
+def _protect_source(checkpoint: Checkpoint, target: Target, changes_id: bool) -> None:
+    """Refuse a target that is one of the source's own files, unless the copy can stand in for it."""
     source = checkpoint._source
-    if source.format == "onnx" and isinstance(target, str | os.PathLike):
-        path = os.path.expanduser(target)
-        if os.path.realpath(path) in map(os.path.realpath, source.paths()):
-            raise UsageError(f"Cannot replace {path!r} with a copy of its weights: its graph would be lost. Rename it.")
+    path = os.path.expanduser(target) if isinstance(target, str | os.PathLike) else None
+    if path is None or os.path.realpath(path) not in map(os.path.realpath, source.paths()):
+        return
+    if os.path.realpath(path) != source.address:
+        cause = "it is a base, a shard or another part of the source"
+    elif source.format == "onnx":
+        cause = "its graph would be lost"
+    elif changes_id and STEP_KEY in checkpoint.metadata:
+        cause = "other steps of its run may need it as their base"
+    else:
+        return
+    raise UsageError(f"Cannot replace {path!r} with this copy: {cause}. Choose another name.")

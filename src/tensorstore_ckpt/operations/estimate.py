@@ -88,10 +88,11 @@ def estimate(source: Any, *, threads: int | None = None, disk_bytes_per_second: 
 
 
 def _sample(arrays: Sequence[Array]) -> Iterator[NDArray]:
-    """A piece from the middle of each equal share of the bytes, so that each stands for as many of them."""
+    """A piece from each equal share of the bytes, so that each stands for as many of them."""
     ends = list(itertools.accumulate(array.nbytes for array in arrays))
     for share in range(_PIECES if arrays else 0):
-        position = ends[-1] * (2 * share + 1) // (2 * _PIECES)
+        # Steps of the golden ratio fall in with no pattern of repeating layers.
+        position = int(ends[-1] * (share + (0.5 + 0.618034 * share) % 1) / _PIECES)
         number = bisect.bisect(ends, position)
         array = arrays[number]
         grid = row_grid(array.shape, array.dtype.itemsize, _PIECE_BYTES)

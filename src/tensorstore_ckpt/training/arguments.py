@@ -9,14 +9,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..format.manifest import STEP_KEY
 from ..format.tree_json import TreeEncoder
 from ..reading.locations import URL
 
 if TYPE_CHECKING:
     from .step_files import Names
-
-# The key in a checkpoint's metadata under which the manager keeps its record.
-RECORD_KEY = "tensorstore_ckpt.step"
 
 
 def whole_number(value: Any, argument: str, least: int) -> int:
@@ -45,8 +43,8 @@ def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def checked_metadata(metadata: Mapping[Any, Any] | None) -> dict[Any, Any]:
-    if not isinstance(metadata, Mapping | None) or RECORD_KEY in (metadata or {}):
-        raise UsageError(f"metadata must be a dict without the reserved key {RECORD_KEY!r}, not {metadata!r}.")
+    if not isinstance(metadata, Mapping | None) or STEP_KEY in (metadata or {}):
+        raise UsageError(f"metadata must be a dict without the reserved key {STEP_KEY!r}, not {metadata!r}.")
     TreeEncoder("metadata").encode(dict(metadata or {}))
     return copy.deepcopy(dict(metadata or {}))
 

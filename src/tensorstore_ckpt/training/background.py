@@ -8,12 +8,13 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import UsageError, suggestion
 from ..reading.checkpoint import Checkpoint
 from ..reading.locations import is_location
+from ..rules import RuleList
 from ..writing.save import save
 from ..writing.session import SaveReport, Session
 from ..writing.target import Target
@@ -34,10 +35,9 @@ def new_session(path: Target, metadata: Mapping[Any, Any] | None, options: Mappi
 
 def reusable_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options for many saves. Bad ones are refused now, and not hours later."""
-    reusable = {
-        name: tuple(value) if name == "rules" and isinstance(value, Iterator) else value
-        for name, value in options.items()
-    }
+    reusable = dict(options)
+    if "rules" in reusable:  # A file is read once, so that a later edit cannot change a running job.
+        reusable["rules"] = RuleList(reusable["rules"]).rules
     new_session(io.BytesIO(), None, reusable).close()
     return reusable
 

@@ -52,7 +52,7 @@ def collect_garbage(folder: RunFolder, adjust: Callable[[Policy], Policy], dry_r
         freed = sum(folder.files[step].stored_bytes for step in doomed)
         result = Collection(kept, doomed, folder.leftovers(), freed)
         if doomed:
-            _check_latest(folder, max(kept))
+            _check_latest(folder, max(kept.keys() | folder.broken.keys()))
         if not dry_run:
             folder.tidy()
             folder.delete(doomed)

@@ -6,12 +6,14 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
-from ..errors import CheckpointWarning, UsageError, storage_errors
+from ..errors import CheckpointError, CheckpointWarning, UsageError, storage_errors
 from ..reading.load import load
 from ..reading.locations import local_path
 from ..storage import system
@@ -34,17 +36,18 @@ class CheckpointManager:
     """Saves the steps of a run into a folder, deletes those that are no longer wanted, and resumes.
 
     `every` is a number of steps, a `timedelta`, or text such as "2 epochs" or "15 minutes". `keep_last=None` keeps
-    every step. `metadata` goes into each step, and `options` are those of `save`. Opening for writing locks the folder
-    and reads the latest step through, so that `latest_step` is one that loads. Use it from one thread at a time.
+    every step. A `keep_` argument that is left out is as the run last had it; a new run keeps its last 5 steps.
+    `metadata` goes into each step, and `options` are those of `save`. Opening for writing locks the folder and reads
+    the latest step through, so that `latest_step` is one that loads. Use it from one thread at a time.
     """
 
     def __init__(
         self,
         directory: str | os.PathLike[str],
         *,
-        keep_last: int | None = 5,
-        keep_every: int | None = None,
-        keep_best: Best | None = None,
+        keep_last: int | EllipsisType | None = ...,
+        keep_every: int | EllipsisType | None = ...,
+        keep_best: Best | EllipsisType | None = ...,
         every: int | str | timedelta | None = None,
         delta: bool = False,
         background: bool = False,
@@ -58,7 +61,9 @@ class CheckpointManager:
             raise UsageError(f"directory must be a path, not a {type(directory).__name__}.")
         directory = os.path.realpath(local_path(directory, "Keep the run in a local or mounted folder."))
         self._folder = RunFolder(directory, prefix)
-        self._policy = Policy(keep_last, keep_every, keep_best)
+        keep = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+        given: dict[str, Any] = {name: value for name, value in keep.items() if value is not ...}
+        self._policy = replace(Policy(keep_last=5), **given)
         self._schedule = Schedule(every)
         self._metadata = checked_metadata(metadata)
         self._base = checked_base(options.pop("base", None), delta, self._folder.names)
@@ -81,6 +86,8 @@ class CheckpointManager:
                 make_folders(directory)
             self._lock = WriterLock(directory)
             self._folder.scan()
+            if self._folder.latest is not None:  # A default must not cost a run its milestones.
+                self._policy = self._writer.policy = replace(self._folder.saved_policy, **given)
             self._folder.tidy()
             self._set_aside(newest_whole(self._read_through, self._folder, self._base)[1])
             self._writer.warnings += [f"Step {n} does not load. {error}" for n, error in self._folder.broken.items()]
@@ -187,8 +194,17 @@ class CheckpointManager:
         """The state of a step, by default of the newest that is whole. `options` are those of `load`."""
         self._enter()
 
+        mistakes: list[CheckpointError] = []
+
         def read(path: str, base: Any) -> Any:
-            return load(path, **{"base": base} | options)
+            try:
+                return load(path, **{"base": base} | options)
+            except CheckpointError as error:
+                if not options or step is not None:
+                    raise
+                self._read_through(path, base)  # Only if this fails too is the step to blame, and not an option.
+                mistakes.append(error)
+                return None
 
         writing = self._lock is not None and not self._closed
         if step is not None:
@@ -202,6 +218,8 @@ class CheckpointManager:
             else:
                 self._writer.warnings += [f"Step {n} does not load, and is skipped. {why}" for n, why in damage.items()]
             self._warn(stacklevel=3)
+            if mistakes:
+                raise mistakes[0]
             if not states:
                 raise next(iter(damage.values()), None) or self._folder.missing(None)
         if writing and not self._resumed and step in (None, self._folder.latest):

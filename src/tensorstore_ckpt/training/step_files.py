@@ -17,12 +17,12 @@ from ..errors import (
     damaged,
     storage_errors,
 )
+from ..format.manifest import STEP_KEY
 from ..frameworks.base import Recipe
 from ..reading.checkpoint import open_whole
 from ..reading.engine import Request, read_tensors
 from ..reading.native import NativeSource
 from ..storage.files import LocalFile
-from .arguments import RECORD_KEY
 from .retention import Policy
 
 # Short enough that a temporary name, which is cut, still shows the whole step.
@@ -93,7 +93,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
     # An empty state stands in for the base, so that none is opened or downloaded.
     with open_whole(path, "numpy", {}, require_base=False) as checkpoint:
         source, metadata = checkpoint._source, checkpoint.metadata
-        record = metadata.pop(RECORD_KEY, None)
+        record = metadata.pop(STEP_KEY, None)
         if not isinstance(source, NativeSource) or not isinstance(record, dict) or record.get("step") != step:
             return None
         manifest, base = source.manifest, None

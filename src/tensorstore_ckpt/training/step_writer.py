@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from ..errors import CheckpointError
+from ..format.manifest import STEP_KEY
 from ..writing.session import SaveReport
-from .arguments import RECORD_KEY
 from .background import new_session, reusable_options
 from .folder import RunFolder
 from .resuming import read_step_with
@@ -32,7 +32,7 @@ class StepWriter:
         self._options = reusable_options(options)
         # Messages, and calls that warn, for the caller's thread.
         self.warnings: list[str | Callable[[], None]] = []
-        self._folder, self._policy, self._delta = folder, policy, delta
+        self._folder, self.policy, self._delta = folder, policy, delta
         self._full_saves_due = 0
         self._checked: object = None
         self._deltas_since_check = 0
@@ -42,7 +42,7 @@ class StepWriter:
     def write(self, state: Any, event: dict[str, Any], started: float, stalled: float | None) -> SaveReport:
         """`stalled` is None if the caller waits for all of it."""
         step, folder = event["step"], self._folder
-        best_metrics, previous = folder.best_metrics(self._policy.keep_best), folder.latest
+        best_metrics, previous = folder.best_metrics(self.policy.keep_best), folder.latest
         base = self._choose_base(step)
         try:
             if base is not None:
@@ -58,12 +58,12 @@ class StepWriter:
         event = event | sizes | {"base": base if is_delta else None}
         seconds = time.perf_counter() - started
         folder.add(
-            StepFile(event, self._policy, best_metrics, outside_base=is_delta and base is None),
+            StepFile(event, self.policy, best_metrics, outside_base=is_delta and base is None),
             {"seconds": seconds, "stalled_seconds": seconds if stalled is None else stalled},
         )
         if base is not None and base == previous and not self._pays(step, base):
             self._full_saves_due = _PAUSE
-        surplus = folder.surplus(self._policy)
+        surplus = folder.surplus(self.policy)
         if surplus:
             self._look_for_metric()
         folder.delete(surplus)
@@ -71,10 +71,10 @@ class StepWriter:
 
     def _commit(self, state: Any, event: dict[str, Any], base: int | None, best_metrics: object) -> SaveReport:
         record = {name: event[name] for name in ("step", "time", "epoch", "metrics")}
-        record |= {"base": base, "policy": self._policy.plain(), "best_metrics": best_metrics}
+        record |= {"base": base, "policy": self.policy.plain(), "best_metrics": best_metrics}
         names = self._folder.names
         options = self._options if base is None else {**self._options, "base": names.path(base)}
-        session = new_session(names.path(event["step"]), event["metadata"] | {RECORD_KEY: record}, options)
+        session = new_session(names.path(event["step"]), event["metadata"] | {STEP_KEY: record}, options)
         try:
             report = session.save(state)
         except BaseException:
@@ -110,7 +110,7 @@ class StepWriter:
 
     def _look_for_metric(self) -> None:
         """A misspelt metric would otherwise cost the best step in silence."""
-        best = self._policy.keep_best
+        best = self.policy.keep_best
         if best is None or self._metric_seen:
             return
         self._metric_seen = True

@@ -18,7 +18,7 @@ CONFIG_NAME = "adapter_config.json"
 _IRRELEVANT = (
     *("auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config", "exclude_modules"),
     *("inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core", "modules_to_save"),
-    *("peft_version", "qalora_group_size", "revision", "runtime_config", "target_modules", "task_type"),
+    *("peft_version", "qalora_group_size", "revision", "runtime_config", "target_modules"),
 )
 # PEFT's variants. Any other key that is switched on is refused too, since it may be a newer one.
 _VARIANTS = (
@@ -34,6 +34,7 @@ class LoraConfig(msgspec.Struct):
     r: int
     lora_alpha: float
     peft_type: str = "LORA"
+    task_type: str | None = None
     use_rslora: bool = False
     fan_in_fan_out: bool = False
     rank_pattern: dict[str, int] | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...arrays.array import Array
 from ...arrays.cast import cast, convert
-from ...arrays.tensor_data import TensorData
+from ...arrays.tensor_data import TensorData, same_values
 from ...caching import cached_property
 from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
 from ...format.dtypes import NDArray
@@ -24,8 +24,10 @@ from ...sources.model_files import unpack_files
 from ...storage.text import decode_text
 from ..convert import kept_metadata
 from .config import CONFIG_NAME, LoraConfig, parse_config
+from .placing import name_mapping, square_is_transposed
 
 _PEFT_PREFIX = "base_model.model."
+_WORD_EMBEDDING = re.compile(r"(?:^|[./])(?:embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings)\.weight$")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
 
 
@@ -79,13 +81,22 @@ class _MergedSource(Source):
         self._replaced: dict[int, TensorData] = {}
         # By the identity of the weight. A tied one changes under all its names.
         self._updates: dict[Hashable, list[tuple[_Update, bool]]] = {}
-        self._endings: dict[str, list[int]] = {}
-        for index, name in enumerate(self.names):
-            for cut in re.finditer(r"[/.]", name):
-                self._endings.setdefault(name[cut.end() :], []).append(index)
-        self._add_updates(self._read_adapter(adapter, config), config)
+        # Names that the base's file left out because they were tied, each with the index of what it was tied to.
+        self._hidden_ties: dict[str, int] = {}
+        updates, saved = self._read_adapter(adapter, config)
+        to_base = name_mapping([f"{module}.weight" for module in updates], self._base)
+        for name, data in sorted(
+            saved.items(), key=lambda item: to_base(_unwrapped(item[0])) not in self._base.indexes
+        ):
+            self._replace(to_base(_unwrapped(name)), data, wrapped=name != _unwrapped(name))
+        self._check_hidden_head([to_base(name) for name in saved], config)
+        self._add_updates({to_base(f"{module}.weight"): update for module, update in updates.items()}, config)
 
-    def _read_adapter(self, adapter: Checkpoint, config: LoraConfig) -> dict[str, _Update]:
+    def _read_adapter(
+        self, adapter: Checkpoint, config: LoraConfig
+    ) -> tuple[dict[str, _Update], dict[str, TensorData]]:
+        """The update of each module, and the whole tensors."""
+        saved = {}
         factors: dict[tuple[str, bool], dict[str, Array]] = {}
         for key, tensor in adapter.items():
             name = key.removeprefix(_PEFT_PREFIX)
@@ -97,7 +108,7 @@ class _MergedSource(Source):
                     f"{self._adapter_label!r} has {key!r}, which is no part of a plain LoRA. Merge it with PEFT."
                 )
             else:
-                self._replace(name.replace(".base_layer.", "."), tensor._data, wrapped=".base_layer." in name)
+                saved[name] = tensor._data
         updates = {}
         for (module, embedding), pair in factors.items():
             if any(len(factor.shape) != 2 for factor in pair.values()):
@@ -110,29 +121,22 @@ class _MergedSource(Source):
                     f"Check that {CONFIG_NAME} belongs to these weights."
                 )
             updates[module] = _Update(pair["A"], pair["B"], config.scale(module), embedding)
-        return updates
-
-    def _find(self, name: str) -> int | None:
-        """Names may differ by a leading prefix, but one must be the whole end of the other."""
-        indexes = self._base.indexes
-        if name in indexes:
-            return indexes[name]
-        shorter = [
-            indexes[rest] for cut in re.finditer(r"\.", name) if (rest := name[cut.end() :]) in indexes and "." in rest
-        ]
-        found = self._endings.get(name) or shorter[:1]
-        if len(found) > 1:
-            raise BaseMismatchError(
-                f"{name!r} fits each of {[self.names[n] for n in found[:5]]}. Open the base with prefix=."
-            )
-        return found[0] if found else None
+        return updates, saved
 
     def _replace(self, name: str, data: TensorData, wrapped: bool) -> None:
-        index = self._find(name)
-        if index is None:  # A new head, or one that was tied and so left out of the base's file.
-            index = len(self.names)
+        index = self._base.indexes.get(name)
+        if index is None and wrapped:  # A layer of the base that its file lacks, so tied to one with these values.
+            twins = (n for n in range(len(self._base.names)) if same_values(self._unmerged(n), data))
+            if (twin := next(twins, None)) is None:
+                raise BaseMismatchError(
+                    f"{self._base.label!r} has no {name!r}, nor a tensor that it could be tied to. "
+                    "Pass the model that the adapter was trained on."
+                )
+            self._hidden_ties[name] = twin
+            return
+        if index is None:  # A new head, or one that now breaks its tie.
+            self._replaced[len(self.names)] = data
             self.names.append(name)
-            self._replaced[index] = data
             return
         old = self._base.tensor(index)
         values = cast(data.dense(), old.dtype if old.dtype.kind == "float" else None)
@@ -145,30 +149,43 @@ class _MergedSource(Source):
         ]
         self._replaced |= dict.fromkeys([index, *tied], new)
 
+    def _check_hidden_head(self, saved: list[str], config: LoraConfig) -> None:
+        """PEFT leaves a tied head the old embedding. If the base's file has no head, we have no name for that."""
+        files = unpack_files(self.metadata(), self._base.label)
+        settings = files.get("config.json", b"")
+        predicts_tokens = "LM" in (config.task_type or "") or re.search(rb'"\w+(LM|LMHeadModel|Generation)"', settings)
+        if not predicts_tokens or re.search(rb'"tie_word_embeddings":\s*false', settings):
+            return
+        for name in saved:
+            if name in self._base.indexes and _WORD_EMBEDDING.search(name):
+                shape = self._base.tensor(self._base.indexes[name]).shape
+                heads = (self._unmerged(n).shape for n, other in enumerate(self.names) if other != name)
+                if not {shape, self._unmerged(self._base.indexes[name]).shape} & set(heads):
+                    raise UnsupportedError(
+                        f"The adapter replaces {name!r}, which is also the output head that {self._base.label!r} "
+                        "leaves out. Pass the model's state_dict() as the base."
+                    )
+
     def _add_updates(self, updates: dict[str, _Update], config: LoraConfig) -> None:
-        weights = {}
-        for module, update in updates.items():
-            name = f"{module}.weight"
-            index = self.names.index(name) if name in self.names[len(self._base.names) :] else self._find(name)
-            data = None if index is None else self._unmerged(index)
+        indexes = {name: index for index, name in enumerate(self.names)} | self._hidden_ties
+        shapes = {name: self._unmerged(index).shape for name, index in indexes.items()}
+        for name, update in updates.items():
+            data = self._unmerged(indexes[name]) if name in indexes else None
             if data is None or data.dtype.kind != "float" or data.shape not in (update.shape, update.shape[::-1]):
                 found = "no such tensor" if data is None else f"{data.dtype.name} {data.shape}"
                 raise BaseMismatchError(
                     f"{self._adapter_label!r} updates {name!r} by a matrix of {update.shape}, but {self._base.label!r} "
                     f"has {found}. Pass the model that the adapter was trained on."
                 )
-            weights[module] = (data.identity or index, data.shape)
-        # PEFT corrects fan_in_fan_out for each layer but saves it once, so shapes know better, where they can tell.
-        known = {
-            module: weights[module][1] != update.shape
-            for module, update in updates.items()
-            if not update.embedding and update.shape[0] != update.shape[1]
-        }
-        for module, update in updates.items():
-            transposed = update.embedding or (
-                known[module] if module in known else _square_is_transposed(module, known, config)
-            )
-            self._updates.setdefault(weights[module][0], []).append((update, transposed))
+        linear = {name: update for name, update in updates.items() if not update.embedding}
+        known = {name: shapes[name] != update.shape for name, update in linear.items() if len(set(update.shape)) == 2}
+        for name, update in updates.items():
+            if name in linear and name not in known:
+                transposed = square_is_transposed(name, known, config.fan_in_fan_out, shapes)
+            else:
+                transposed = known.get(name, True)
+            identity = self._unmerged(indexes[name]).identity or indexes[name]
+            self._updates.setdefault(identity, []).append((update, transposed))
 
     def _unmerged(self, index: int) -> TensorData:
         return self._replaced.get(index) or self._base.tensor(index)
@@ -209,15 +226,8 @@ class _MergedSource(Source):
             checkpoint.close()
 
 
-def _square_is_transposed(module: str, known: dict[str, bool], config: LoraConfig) -> bool:
-    namesakes = {flipped for other, flipped in known.items() if other.rpartition(".")[2] == module.rpartition(".")[2]}
-    candidates = namesakes or {config.fan_in_fan_out, *known.values()}
-    if len(candidates) > 1:
-        raise UnsupportedError(
-            f"The adapter mixes Linear and Conv1D layers, and does not say which the square {module!r} is. "
-            "Merge it with PEFT."
-        )
-    return candidates.pop()
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer.", ".")
 
 
 def merge_lora(base: Any, adapter: AnySource, framework: str | None = "numpy") -> Checkpoint:
