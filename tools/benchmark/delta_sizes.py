@@ -97,14 +97,15 @@ def _with_moments(model: Any, optimizer: torch.optim.Optimizer) -> State:
 
 def _run_pairs() -> Iterator[tuple[str, State, State, float | None]]:
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    # The weights start as exact bf16 values, so at first no small step changes them. We measure after that.
-    warm_up = 20
+    # The published weights are exact bf16 values, so the first steps change fewer of them than later ones do.
+    warm_up, published = 20, _bf16(model)
     for step, optimizer in enumerate(_training_steps(model, warm_up + 20), 1 - warm_up):
         if step == 0:
             start, start_with_moments = _bf16(model), _with_moments(model, optimizer)
+            yield "SmolLM2 as bf16, published and 20 AdamW steps on", published, start, 0.03
         elif step == 1:
-            yield "SmolLM2 as bf16, 1 AdamW step apart", start, _bf16(model), 0.01
-    yield "The same, 20 steps apart", start, _bf16(model), 0.03
+            yield "The same run, steps 20 and 21", start, _bf16(model), 0.01
+    yield "The same run, steps 20 and 40", start, _bf16(model), 0.03
     yield "The same as fp32, with Adam's moments", start_with_moments, _with_moments(model, optimizer), None
 
     model.requires_grad_(False).model.layers[-1].requires_grad_(True)

@@ -76,4 +76,7 @@ def added_peak(action: Callable[..., object], *arguments: object) -> int:
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+        result = pool.apply(function, arguments)
+        pool.close()
+        pool.join()
+        return result

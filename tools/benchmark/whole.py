@@ -8,6 +8,8 @@ from pathlib import Path
 
 import zarr
 
+from tensorstore_ckpt.storage.outputs import FileOutput
+
 from . import report
 from .contenders import CONTENDERS, H5PY, OURS, OURS_DIRECTORY, OURS_HDF5, SAFETENSORS, ZARR, ZIPNN, Contender
 from .measure import added_peak, evict, in_new_process, median_ratio, remove, seconds, size_of
@@ -34,6 +36,30 @@ def _check_stock_zarr(folder: Path, state: State) -> None:
             check_exact("zarr-python, on our files,", {name: array[...] for name, array in arrays}, state)
 
 
+def _disk_times(path: Path, rounds: int) -> tuple[float, float]:
+    """A durable write and a cold read of a file's bytes, with no work on them."""
+    data, copy, buffer = memoryview(path.read_bytes()), path.with_suffix(".copy"), bytearray(1 << 20)
+
+    def write() -> None:
+        output = FileOutput(str(copy))
+        for start in range(0, len(data), len(buffer)):
+            output.write(data[start : start + len(buffer)])
+        output.finish(flush=True)
+
+    def read() -> None:
+        with copy.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+    writes, reads = [], []
+    for _ in range(rounds):
+        writes.append(seconds(write))
+        evict(copy)
+        reads.append(seconds(read))
+        remove(copy)
+    return statistics.median(writes), statistics.median(reads)
+
+
 def _run_model(repo: str, folder: Path, rounds: int) -> None:
     state = weights(repo)
     times: dict[tuple[Contender, str], list[float]] = defaultdict(list)
@@ -52,6 +78,7 @@ def _run_model(repo: str, folder: Path, rounds: int) -> None:
             for timing, value in zip(_TIMINGS, (save, warm, cold, one), strict=True):
                 times[contender, timing].append(value)
     _check_stock_zarr(folder, state)
+    disk = _disk_times(folder / OURS.file, rounds)
 
     rows, sizes = [], {}
     for contender in CONTENDERS:
@@ -67,6 +94,8 @@ def _run_model(repo: str, folder: Path, rounds: int) -> None:
         remove(path)
     title = f"{repo} ({report.megabytes(raw_bytes(state))}, {len(state)} tensors)"
     report.table(title, ["", "Size", *_TIMINGS, "Save peak", "Load peak"], rows)
+
+    print(f"\nThe disk alone writes our file in {1000 * disk[0]:.0f} ms, and reads it in {1000 * disk[1]:.0f} ms.")
 
     def against(peer: Contender, timing: str, ours: Contender = OURS) -> float:
         return median_ratio(times[ours, timing], times[peer, timing])

@@ -50,6 +50,8 @@ class Hdf5Writer(ContainerWriter):
         self._output: ShieldedFile | None = None
         self._file: Any = None
         self._dataset: Any = None
+        # The library's objects for each distinct dataset and attribute. Making them costs more than using them.
+        self._descriptions: dict[object, tuple[Any, ...]] = {}
         # For each row of the chunk table, where its object starts.
         self._offsets: list[int] = []
         # The piece of a blob that is being gathered, and the number of its first chunk.
@@ -66,7 +68,9 @@ class Hdf5Writer(ContainerWriter):
             self._file = h5py.File(
                 self._output, "w", libver=("v110", "v110"), alignment_threshold=1, alignment_interval=64
             )
-            self._file.attrs[ATTRIBUTE] = np.bytes_(json.dumps({"manifest": MANIFEST_KEY}))
+            self._root, self._links = self._file["/"].id, h5py.h5p.create(h5py.h5p.LINK_CREATE)
+            self._links.set_create_intermediate_group(True)
+            self._describe(self._root, {"manifest": MANIFEST_KEY})
 
     def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
         self._path, self._layout, self._chunks, self._written = path, layout, 0, 0
@@ -74,10 +78,9 @@ class Hdf5Writer(ContainerWriter):
         if layout.placement == "blob":
             return layout
         with self._checked():
-            dtype = np.dtype(DTYPES[layout.dtype].zarr_name)
-            self._dataset = self._new_dataset(path, dtype, layout.shape, layout)
+            self._dataset = self._new_dataset(path, DTYPES[layout.dtype].zarr_name, layout.shape, layout)
             if described := true_type(layout) | attributes:
-                h5py.Dataset(self._dataset).attrs[ATTRIBUTE] = np.bytes_(json.dumps(described))
+                self._describe(self._dataset, described)
         return layout
 
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
@@ -143,15 +146,23 @@ class Hdf5Writer(ContainerWriter):
         finally:
             self._output.check()
 
-    def _new_dataset(self, path: str, dtype: Any, shape: tuple[int, ...], layout: Layout | None = None) -> Any:
-        links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
-        links.set_create_intermediate_group(True)
-        space = h5py.h5s.create_simple(shape) if shape else h5py.h5s.create(h5py.h5s.SCALAR)
-        element = h5py.h5t.py_create(dtype, logical=True)
-        return h5py.h5d.create(self._file.id, path.encode(), element, space, _creation_properties(layout), links)
+    def _new_dataset(self, path: str, dtype: str, shape: tuple[int, ...], layout: Layout | None = None) -> Any:
+        if (dtype, shape, layout) not in self._descriptions:
+            space = h5py.h5s.create_simple(shape) if shape else h5py.h5s.create(h5py.h5s.SCALAR)
+            element = h5py.h5t.py_create(np.dtype(dtype), logical=True)
+            self._descriptions[dtype, shape, layout] = (element, space, _creation_properties(layout))
+        return h5py.h5d.create(self._root, path.encode(), *self._descriptions[dtype, shape, layout], self._links)
+
+    def _describe(self, node: Any, attributes: dict[str, Any]) -> None:
+        text = json.dumps(attributes)
+        if text not in self._descriptions:
+            value = np.array(text.encode())
+            self._descriptions[text] = (value, h5py.h5t.py_create(value.dtype), h5py.h5s.create(h5py.h5s.SCALAR))
+        value, element, space = self._descriptions[text]
+        h5py.h5a.create(node, ATTRIBUTE.encode(), element, space).write(value, element)
 
     def _add_bytes(self, key: str, data: Bytes) -> int:
-        position: int = self._new_dataset(key, np.uint8, (len(data),)).get_offset() or 0
+        position: int = self._new_dataset(key, "uint8", (len(data),)).get_offset() or 0
         self._write_at(position, data)
         return position
 
