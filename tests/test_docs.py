@@ -33,6 +33,12 @@ def test_the_examples(page, tmp_path, monkeypatch):
         assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_the_readmes_example(tmp_path):
+    (code,) = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    subprocess.run([sys.executable, "-W", "error", "-c", code], cwd=tmp_path, check=True)
+    assert (tmp_path / "b.tsckpt").stat().st_size < 0.02 * (tmp_path / "a.tsckpt").stat().st_size
+
+
 def test_every_link_leads_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "spec/README.md"]
     links = [(page, target) for page in pages for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]

@@ -27,8 +27,8 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     {"bits": 4, "group_size": 32},
     {"bits": 2},
     {"prune": 0.1},
-    {"prune": 0.3},
-    {"prune": 0.5},
+    {"prune": 0.1, "exclude": "*norm*"},
+    {"prune": 0.3, "exclude": "*norm*"},
     {"prune": 0.3, "prune_scope": "model"},
     {"prune_below": 0.02},
 )
