@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import io
 import os
 import pathlib
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
+from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, damaged, storage_error
 from ..storage.files import File, FileCursor, cut_short
 from .foreign import library, needs_code
 
@@ -74,13 +75,27 @@ def _name(entry: Any) -> str:
     return str(entry[1]) if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
 
 
-def load_weights(file: File, mapped: bool, device: str = "cpu") -> Any:
-    """On the device "meta", tensors come with their shapes and strides but no values."""
+@functools.cache
+def _warn_of_old_torch(version: str) -> None:
+    """Once, since a distributed checkpoint has a pickle for each shard. As an error, it refuses every time."""
+    warnings.warn(
+        f"Reading a pickle with torch {version}. Before 2.10, a crafted file can run code even with weights_only "
+        "(CVE-2026-24747). Read only torch files that you trust, or run `pip install -U torch`.",
+        CheckpointWarning,
+        stacklevel=3,
+    )
+
+
+def load_weights(file: File, mapped: bool, device: str = "cpu", trusted: bool = False) -> Any:
+    """On the device "meta", tensors come with no values. A `trusted` file is one that we have just written."""
     torch = library("torch", file.label)
     if torch.__version__ < "2.6":  # It compares as a version. Before that, a file could get round weights_only.
         raise UnsupportedError(
-            f"{file.label!r} needs torch 2.6 or later to be read safely. Run `pip install -U torch`."
+            f"{file.label!r} needs torch 2.6 or later to be read, and 2.10 to be read safely. "
+            "Run `pip install -U torch`."
         )
+    if torch.__version__ < "2.10" and not trusted:
+        _warn_of_old_torch(str(torch.__version__))
     try:
         with _lock, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol|Sparse invariant|TypedStorage|ComplexHalf")
