@@ -66,8 +66,8 @@ class ShieldedFile:
     one is kept for `check`, and later writes are dropped. So are those of a forked child, which flushes on exit.
     """
 
-    def __init__(self, path: str) -> None:
-        self._file = io.FileIO(path, "x+b")
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
         self._pid = os.getpid()
         self._position = 0
         self._flushes = EarlyFlushes()

@@ -59,8 +59,7 @@ class Hdf5Writer(ContainerWriter):
         return "zlib" if codec == "gzip" else codec
 
     def create(self, raw_bytes: int | None) -> None:
-        self._staged.prepare()
-        self._output = ShieldedFile(self._staged.temporary)
+        self._output = ShieldedFile(self._staged.create_for_library())
         with self._checked():
             # Newer layouts fail in h5wasm.
             self._file = h5py.File(

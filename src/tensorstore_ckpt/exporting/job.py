@@ -190,7 +190,7 @@ class Job:
     @contextlib.contextmanager
     def staged(self, path: str | None = None) -> Iterator[StagedFile]:
         """A file that replaces the target if the block ends cleanly, and otherwise leaves no trace."""
-        staged = StagedFile(path or self.path, self.write_id)
+        staged = StagedFile(path or self.path, self.write_id, part_of=self.path)
         try:
             staged.prepare()
             self.announce_changes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import zipfile
 
 from ..sources.numpy_files import COMMENT_PREFIX, NOTES_ENTRY
@@ -26,7 +27,11 @@ def write(job: Job) -> None:
     job.make_dense()
     job.store_as_bits()
     notes = job.notes({entry.name: entry.tensor for entry in job.entries}, as_bits=True)
-    with job.staged() as staged, zipfile.ZipFile(staged.temporary, "x") as archive:
+    with (
+        job.staged() as staged,
+        io.BufferedWriter(staged.create_for_library()) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         for entry in job.entries:
             with archive.open(f"{entry.name}.npy", "w", force_zip64=True) as stream:
                 write_array(job, entry, stream.write)

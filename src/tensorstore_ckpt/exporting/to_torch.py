@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
 from typing import Any
 
@@ -48,9 +49,9 @@ def _filled(node: Any, keys: Keys, values: dict[str, Any], records: list[str]) -
     return rebuild(node, items)
 
 
-def _save(job: Job, state: Any, path: str) -> None:
+def _save(job: Job, state: Any, output: io.FileIO) -> None:
     torch = library("torch", job.path)
-    with open(path, "xb") as file:  # Given a path, torch would put the temporary name into the archive.
+    with io.BufferedWriter(output) as file:  # Given a path, torch would put the temporary name into the archive.
         try:
             torch.save(state, file)
         except pickle.PicklingError as error:
@@ -58,13 +59,13 @@ def _save(job: Job, state: Any, path: str) -> None:
         except RuntimeError as error:  # torch hides a failed write behind its attempt to end the archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     if any(not isinstance(leaf, torch.Tensor) for _, leaf in leaves(state)):
-        _check_loadable(job, path)
+        _check_loadable(job, str(output.name))
 
 
 def _check_loadable(job: Job, path: str) -> None:
     try:
         with contextlib.closing(LocalFile(path, job.path)) as written:
-            load_weights(written, mapped=True)
+            load_weights(written, mapped=True, trusted=True)
     except CheckpointError as error:
         raise job.refusal("one of the plain values in a form that loads safely", "Choose another format.") from error
     if needed := library("torch", job.path).serialization.get_unsafe_globals_in_checkpoint(path):
@@ -78,7 +79,7 @@ def write(job: Job) -> None:
         state = _filled(job.tree, (), _read(job, job.entries), records)
         if records:
             job.warn(f"each named tuple becomes a dict: {listed(records)}")
-        _save(job, state, staged.temporary)
+        _save(job, state, staged.create_for_library())
 
 
 def write_folder(job: Job, max_shard_size: int | None) -> None:
@@ -87,4 +88,6 @@ def write_folder(job: Job, max_shard_size: int | None) -> None:
     files = job.take_model_files()
     _prepare(job)
     shards = split_into_shards(job.entries, max_shard_size, keep_ties=True)
-    write_model_folder(job, TORCH_NAME, shards, lambda entries, path: _save(job, _read(job, entries), path), files)
+    write_model_folder(
+        job, TORCH_NAME, shards, lambda entries, path: _save(job, _read(job, entries), io.FileIO(path, "x")), files
+    )

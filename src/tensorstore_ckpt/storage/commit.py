@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 import stat
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from ..errors import CheckpointError, UnsupportedError, UsageError, storage_errors
 from . import system
-from .outputs import FileOutput
+from .outputs import FileOutput, create_file
 
 
 def make_folders(path: str) -> None:
@@ -37,11 +38,20 @@ def _temporary_beside(path: str, write_id: str) -> str:
     return os.path.join(parent, f".{name[:48]}.{write_id}.tmp")
 
 
+def _as_private_as(path: str, mode: int) -> int:
+    """`mode` without the rights of others that `path` does not give, if it exists."""
+    with contextlib.suppress(OSError):
+        mode &= os.stat(path).st_mode | ~0o077
+    return mode
+
+
 @contextlib.contextmanager
 def in_place_of_link(path: str) -> Iterator[str]:
     """A name to write a file under, durably. It then replaces the link at `path`, and not what that leads to."""
     beside = _temporary_beside(os.path.abspath(path), os.urandom(16).hex())
     try:
+        with storage_errors(f"write {path!r}"):  # What is written over it keeps its mode.
+            create_file(beside, _as_private_as(path, 0o666)).close()
         yield beside
         with storage_errors(f"write {path!r}"):
             os.replace(beside, path)
@@ -61,21 +71,16 @@ class Staged:
         self.temporary = _temporary_beside(self.target, write_id)
         self._pid = os.getpid()
 
-    def _keep_private(self) -> None:
-        """Take from the temporary file or folder the rights of others that the target does not give."""
-        with contextlib.suppress(OSError):  # There is no target, or the file system has no modes.
-            allowed = os.stat(self.target).st_mode | ~0o077
-            if (mode := stat.S_IMODE(os.stat(self.temporary).st_mode)) & ~allowed:
-                os.chmod(self.temporary, mode & allowed)
-
     def discard(self) -> None:
         if os.getpid() == self._pid:  # A forked child must leave its parent's work alone.
             remove_quietly(self.temporary)
 
 
 class StagedFile(Staged):
-    def __init__(self, label: str, write_id: str) -> None:
+    def __init__(self, label: str, write_id: str, part_of: str | None = None) -> None:
+        """It is as private as the file that it replaces, or as the one that it is a `part_of`."""
         super().__init__(label, write_id)
+        self._mode = _as_private_as(part_of or self.target, 0o666)
         self._output: FileOutput | None = None
 
     def prepare(self) -> None:
@@ -87,13 +92,16 @@ class StagedFile(Staged):
 
     def create(self, expected_bytes: int | None = None) -> FileOutput:
         self.prepare()
-        self._output = FileOutput(self.temporary)
-        self._keep_private()
+        self._output = FileOutput(self.temporary, mode=self._mode)
         return self._output
+
+    def create_for_library(self) -> io.FileIO:
+        """For a writer that seeks. The caller closes it before `publish`."""
+        self.prepare()
+        return create_file(self.temporary, self._mode)
 
     def publish(self) -> None:
         if self._output is None:  # Another library wrote the temporary file.
-            self._keep_private()
             system.flush_path(self.temporary)
         else:
             self._output.finish(flush=True)
@@ -116,8 +124,7 @@ class StagedDirectory(Staged):
     def create(self) -> None:
         occupied = self._occupied()
         make_folders(self.parent)
-        os.mkdir(self.temporary)
-        self._keep_private()
+        os.mkdir(self.temporary, _as_private_as(self.target, 0o777))
         if occupied:  # Find out now, not after the whole write.
             trials = [os.path.join(self.temporary, name) for name in ("a", "b")]
             for trial in trials:

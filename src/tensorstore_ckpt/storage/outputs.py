@@ -44,14 +44,19 @@ class Output(ABC):
             view = view[self._write_some(view) :]
 
 
-class FileOutput(Output):
-    """A new file, whose mode follows the umask."""
+def create_file(path: str, mode: int) -> io.FileIO:
+    """It has `mode`, less the umask, from its first moment: a later `chmod` would not shut out who has opened it."""
+    return io.FileIO(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
 
-    def __init__(self, path: str, shared: EarlyFlushes | None = None) -> None:
+
+class FileOutput(Output):
+    """A new file."""
+
+    def __init__(self, path: str, shared: EarlyFlushes | None = None, mode: int = 0o666) -> None:
         """The caller must finish the flushes that it has `shared` among several files."""
         super().__init__()
         self._flushes = EarlyFlushes()
-        self._file = io.FileIO(path, "xb")
+        self._file = create_file(path, mode)
         self._written = 0
         self._writeback = Writeback(self._file, shared or self._flushes)
 
