@@ -38,8 +38,8 @@ def test_diff_names_everything_that_differs():
     report = tc.diff(tc.dumps(STATE | {"old": np.ones(1)}, {"k": 1}), tc.dumps(other, chunk_size=500))
     assert (report.added, report.removed, report.values, report.metadata) == (("new",), ("old",), ("step",), ("k",))
     assert [tuple(vars(change).values()) for change in report.changed] == [
-        ("model/w", "float32 [90, 70]", "float32 [90, 70]", 0.1, float(np.abs(STATE["model"]["w"][:9]).max())),
-        ("model/b", "float32 [70]", "float16 [70]", None, None),
+        ("model/w", "float32 [90, 70]", "float32 [90, 70]", 0.1, float(np.abs(STATE["model"]["w"][:9]).max()), 0),
+        ("model/b", "float32 [70]", "float16 [70]", None, None, 0),
     ]
     assert not report.equal
 
@@ -54,6 +54,7 @@ def test_diff_names_everything_that_differs():
         ("u1", 1, 255, 254),
         ("?", 0, 1, 1),
         ("c16", 0, 3 + 4j, 5),
+        ("c8", complex(math.inf, 0), complex(math.inf, 4), 4),
         (ml_dtypes.int4, -8, 7, 15),
     ],
 )

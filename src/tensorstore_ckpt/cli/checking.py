@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import click
 
 from ..operations import diff as diffing
@@ -38,7 +40,7 @@ def verify(path: str, base: str | None, threads: int | None, as_json: bool) -> N
 @options.threads
 @options.as_json
 def diff(before: str, after: str, base: str | None, threads: int | None, as_json: bool) -> None:
-    """Compare A with the later B bit for bit. Exits with 1 if tensors or plain values differ."""
+    """Compare A with the later B bit for bit. Exits with 1 if the states differ."""
     with open(before, base=base) as first, open(after, base=base) as second:
         report = diffing.diff(first, second, threads=threads, progress=options.wants_progress())
     if as_json:
@@ -48,19 +50,27 @@ def diff(before: str, after: str, base: str | None, threads: int | None, as_json
     raise SystemExit(0 if report.equal else options.DAMAGED_OR_DIFFERENT)
 
 
+def _detail(change: diffing.TensorChange) -> str:
+    if change.changed_fraction is None or change.max_difference is None:
+        return f"{change.before} -> {change.after}"
+    parts = [f"{100 * change.changed_fraction:.4g}% of elements"]
+    if change.nans:
+        parts.append(f"{change.nans:,} to or from NaN")
+    if not math.isnan(change.max_difference):
+        parts.append(f"{'the rest ' if change.nans else ''}by at most {change.max_difference:.4g}")
+    return ", ".join(parts)
+
+
 def _print_differences(report: diffing.DiffReport) -> None:
     rows = [("added", show_name(name), "") for name in report.added]
     rows += [("removed", show_name(name), "") for name in report.removed]
-    for change in report.changed:
-        detail = f"{change.before} -> {change.after}"
-        if change.changed_fraction is not None:
-            detail = f"{100 * change.changed_fraction:.4g}% of elements, by at most {change.max_difference:.4g}"
-        rows.append(("changed", show_name(change.name), detail))
+    rows += [("changed", show_name(change.name), _detail(change)) for change in report.changed]
     rows += [("value", show_name(name), "") for name in report.values]
     rows += [("metadata", show_name(name), "") for name in report.metadata]
     print_table(rows, "<<<")
     if report.equal:
-        say(f"Equal: {counted(report.unchanged, 'tensor')}.")
+        caveat = " Only the metadata differs, which does not count." if report.metadata else ""
+        say(f"Equal: {counted(report.unchanged, 'tensor')}.{caveat}")
     else:
         counts = f"{len(report.added):,} added, {len(report.removed):,} removed, {len(report.changed):,} changed"
         say(f"Different: {counts}, {report.unchanged:,} unchanged; {counted(len(report.values), 'plain value')}.")

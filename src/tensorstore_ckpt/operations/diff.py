@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,28 +15,40 @@ from ..arrays.cast import convert
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
 from ..format.dtypes import NDArray
-from ..format.encodings import SparseCoo
-from ..format.tree import TensorRef, leaves, tensor_name
+from ..format.encodings import RandomKey, SparseCoo
+from ..format.tree import Keys, TensorRef, children, tensor_name
 from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import open_any
+from ..reading.checkpoint import Checkpoint, open_any
+from ..sources.foreign_source import ForeignSource
+from ..sources.model_files import FILES_KEY, unpack_files
+
+_TENSOR = "Tensor"
 
 
 @dataclass(frozen=True)
 class TensorChange:
-    """`changed_fraction` and `max_difference` are None if the type or the shape differs."""
+    """`changed_fraction` and `max_difference` are None if the type or the shape differs.
+
+    `nans` counts the changed elements that are NaN on either side. `max_difference` is over the others, or NaN if
+    there are none.
+    """
 
     name: str
     before: str
     after: str
     changed_fraction: float | None = None
     max_difference: float | None = None
+    nans: int = 0
 
 
 @dataclass(frozen=True)
 class DiffReport:
-    """`values` names the plain values that differ. `metadata` names such keys too, but does not count for `equal`."""
+    """`values` names the places where plain values, keys or kinds of branch differ.
+
+    `metadata` names such places too, but does not count for `equal`.
+    """
 
     added: tuple[str, ...]
     removed: tuple[str, ...]
@@ -51,8 +65,15 @@ class DiffReport:
         raise UsageError("`if diff(a, b)` could mean either equal or different. Test its .equal.")
 
 
+class _Place(NamedTuple):
+    name: str
+    # A plain value, or the kind of anything else.
+    content: str
+    has_children: bool
+
+
 def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgument = None) -> DiffReport:
-    """Compare two checkpoints, or states in memory, by name. Chunks whose digests agree are not read."""
+    """Compare two checkpoints, or states in memory. Chunks whose digests agree are not read."""
     with open_any(a, "a") as before, open_any(b, "b") as after:
         pairs = {name: (before[name]._data, after[name]._data) for name in before if name in after}
         total = sum(old.dense().nbytes for old, new in pairs.values() if _comparable(old, new))
@@ -64,17 +85,18 @@ def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgume
             removed=tuple(name for name in before if name not in after),
             changed=changed,
             unchanged=len(pairs) - len(changed),
-            values=_differing_values(before._refs(), after._refs()),
-            metadata=_differing_values(before.metadata, after.metadata),
+            values=_differing_places(before._refs(), after._refs(), pairs),
+            metadata=_differing_places(_metadata(before, after), _metadata(after, before)),
         )
 
 
 def _comparable(old: TensorData, new: TensorData) -> bool:
-    return old.dtype is new.dtype and old.shape == new.shape
+    return _describe(old) == _describe(new)
 
 
 def _describe(data: TensorData) -> str:
-    return f"{data.dtype.name} {list(data.shape)}"
+    encoding = data.kind.encoding
+    return f"{encoding.identity() if isinstance(encoding, RandomKey) else data.dtype.name} {list(data.shape)}"
 
 
 def _compare(name: str, old: TensorData, new: TensorData, workers: Workers, counter: Progress) -> TensorChange | None:
@@ -88,14 +110,14 @@ def _compare(name: str, old: TensorData, new: TensorData, workers: Workers, coun
     known = [first.grid == second.grid and _same_digest(first, second, index) for index in range(grid.count)]
     if not all(known):
         first, second = first.prepared(grid), second.prepared(grid)
-    count, largest = 0, 0.0
+    count, largest, nans = 0, math.nan, 0
     jobs = (partial(_compare_box, first, second, grid.box(index)) for index in range(grid.count) if not known[index])
-    for differing, difference in workers.map((job, first.chunk_bytes) for job in jobs):
-        count, largest = count + differing, float(np.maximum(largest, difference))
+    for differing, difference, undefined in workers.map((job, first.chunk_bytes) for job in jobs):
+        count, largest, nans = count + differing, float(np.fmax(largest, difference)), nans + undefined
     counter.advance(first.nbytes)
     if not count:
         return None
-    return TensorChange(name, _describe(old), _describe(new), count / first.size, largest)
+    return TensorChange(name, _describe(old), _describe(new), count / first.size, largest, nans)
 
 
 def _same_entries(old: TensorData, new: TensorData) -> bool:
@@ -110,31 +132,62 @@ def _same_digest(first: Array, second: Array, index: int) -> bool:
     return known is not None and known == second.digest(index)
 
 
-def _compare_box(first: Array, second: Array, box: tuple[slice, ...]) -> tuple[int, float]:
+def _compare_box(first: Array, second: Array, box: tuple[slice, ...]) -> tuple[int, float, int]:
+    """How many elements differ, by how much at most, and how many of them are NaN on a side."""
     old, new = first.values(box).ravel(), second.values(box).ravel()
     dtype = first.dtype
     bits = np.dtype("V16") if dtype.itemsize == 16 else dtype.carrier
     differing = old.view(bits) != new.view(bits)
     if not differing.any():
-        return 0, 0.0
-    old, new = old[differing].view(dtype.numpy), new[differing].view(dtype.numpy)
-    return len(old), _largest_difference(old, new, dtype.kind)
+        return 0, math.nan, 0
+    distances = _distances(old[differing].view(dtype.numpy), new[differing].view(dtype.numpy), dtype.kind)
+    return len(distances), float(np.fmax.reduce(distances)), int(np.isnan(distances).sum())
 
 
-def _largest_difference(old: NDArray, new: NDArray, kind: str) -> float:
+def _distances(old: NDArray, new: NDArray, kind: str) -> NDArray:
     if kind in ("int", "uint") and old.itemsize == 8:  # Beyond what a double holds exactly.
-        return float((np.maximum(old, new).view(np.uint64) - np.minimum(old, new).view(np.uint64)).max())
+        return np.asarray(np.maximum(old, new).view(np.uint64) - np.minimum(old, new).view(np.uint64), np.float64)
     wide = np.dtype(np.complex128 if kind == "complex" else np.float64)
+    # By real and imaginary parts, since an infinite one that stayed would make the difference NaN.
+    old, new = (convert(values, wide).view(np.float64) for values in (old, new))
     with np.errstate(all="ignore"):
-        return float(np.abs(convert(old, wide) - convert(new, wide)).max())
+        return np.abs(np.where(old == new, 0, old - new).view(wide))
 
 
-def _plain_values(tree: Any) -> dict[str, str]:
-    """In the encoded form, which tells 1 from 1.0 and True, and takes a NaN for itself."""
-    plain = [(keys, leaf) for keys, leaf in leaves(tree) if not isinstance(leaf, TensorRef)]
-    return {tensor_name(keys): repr(TreeEncoder("state").encode(leaf)) for keys, leaf in plain}
+def _places(tree: Any, keys: Keys = (), path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], _Place]]:
+    """Each branch and leaf by its path of typed keys. Names would confuse 0 with "0", and "a/b" with "a" and "b"."""
+    items = children(tree)
+    if items is not None:
+        kinds = (kind.__name__ for kind in (Mapping, list, tuple) if isinstance(tree, kind))
+        content = next(kinds, "Namespace")
+    else:
+        content = _TENSOR if isinstance(tree, TensorRef) else _typed(tree)
+    yield path, _Place(tensor_name(keys), content, bool(items))
+    for key, child in items or ():
+        yield from _places(child, (*keys, key), (*path, _typed(key)))
 
 
-def _differing_values(before: Any, after: Any) -> tuple[str, ...]:
-    old, new = _plain_values(before), _plain_values(after)
-    return tuple(name for name in old | new if old.get(name) != new.get(name))
+def _typed(value: Any) -> str:
+    """The encoded form, which tells 1 from 1.0 and True, and takes a NaN for itself."""
+    return repr(TreeEncoder("state").encode(value))
+
+
+def _differing_places(before: Any, after: Any, paired: Container[str] = ()) -> tuple[str, ...]:
+    """A tensor that only one side has here counts if its name is `paired`. Otherwise it was added or removed."""
+    old, new = dict(_places(before)), dict(_places(after))
+
+    def differs(path: tuple[str, ...], place: _Place) -> bool:
+        if path in old and path in new:
+            return old[path].content != new[path].content
+        return place.name in paired if place.content == _TENSOR else not place.has_children
+
+    return tuple(dict.fromkeys(place.name for path, place in (old | new).items() if differs(path, place)))
+
+
+def _metadata(checkpoint: Checkpoint, other: Checkpoint) -> dict[Any, Any]:
+    """What a converted model has in its metadata, the folder that it came from has as files."""
+    source, metadata = checkpoint._source, checkpoint.metadata
+    read = source.read_model_files if isinstance(source, ForeignSource) else None
+    if FILES_KEY in metadata:
+        return metadata | {FILES_KEY: unpack_files(metadata, source.label)}
+    return metadata | {FILES_KEY: read()} if read and FILES_KEY in other.metadata else metadata
