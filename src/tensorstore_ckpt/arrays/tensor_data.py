@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..format.dtypes import DTYPES, DType
-from ..format.encodings import Kind, Packed, Quantized, SparseCoo
+from ..format.encodings import CAST_FROM, Kind, Packed, Quantized, SparseCoo
 from ..format.grid import Shape, ceil_div
 from ..format.limits import within_limits
 from .array import Array
@@ -50,6 +50,12 @@ class TensorData(NamedTuple):
         """The size before compression and quantization."""
         return self.dense().nbytes if isinstance(self.kind.encoding, Quantized) else self.nbytes
 
+    @property
+    def original_bytes(self) -> int:
+        """The size before any lossy step, a cast too."""
+        dtype = type_before_casts(self.kind.lossy)
+        return self.raw_bytes if dtype is None else math.prod(self.shape) * dtype.itemsize
+
     def is_consistent(self) -> bool:
         """Whether the arrays are those that the encoding needs."""
         encoding, first = self.kind.encoding, self.arrays[0]
@@ -73,6 +79,10 @@ class TensorData(NamedTuple):
             sound = dtype is not None and dtype.kind == "float" and dtype.bits >= 8 and encoding.bits in (2, 4, 8)
             return sound and [(array.dtype.name, array.shape) for array in self.arrays] == wanted
         return encoding is None or (first.dtype.name == "uint32" and len(first.shape) > 0)
+
+
+def type_before_casts(lossy: tuple[str, ...]) -> DType | None:
+    return next((DTYPES.get(note.removeprefix(CAST_FROM)) for note in lossy if note.startswith(CAST_FROM)), None)
 
 
 def same_values(first: TensorData, second: TensorData) -> bool:

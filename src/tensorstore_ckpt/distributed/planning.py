@@ -76,7 +76,7 @@ class Plan:
             final = stored.tensor(index)
             kind = JoinedKind(final.kind.framework, final.dtype.name, chunks, final.kind.lossy)
             rows |= dict.fromkeys(names, (kinds.setdefault(kind, len(kinds)), tiling, index))
-            self.raw_bytes += data.raw_bytes
+            self.raw_bytes += data.original_bytes
         columns = ([rows[name][column] for name in source.names] for column in range(3))
         self.tensors = JoinedColumns(list(map(escape_text, source.names)), *columns)
         self.kinds, self.tilings = list(kinds), list(self._tilings)

@@ -71,6 +71,9 @@ class Quantized(_Encoding, tag="quantized", frozen=True):
 
 Encoding: TypeAlias = Packed | SparseCoo | RandomKey | Quantized
 
+# How the note of a cast begins. The name of the old type follows.
+CAST_FROM = "cast from "
+
 
 class Kind(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a tensor was when it was saved."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..arrays.packed import packed_bytes
+from ..arrays.tensor_data import type_before_casts
 from ..distributed.folder import delete_sharded, is_sharded
 from ..errors import (
     BaseMismatchError,
@@ -28,7 +29,7 @@ from ..parallel import Workers
 from ..reading.checkpoint import open_whole
 from ..reading.engine import Request, read_tensors
 from ..reading.sharded import OwnSource, ShardedSource, base_reference
-from ..sources.base import Source
+from ..sources.base import Source, tied_names
 from ..storage import places, requests
 from ..storage.urls import StorageOptions, Url
 from .names import Names, listing_of
@@ -98,13 +99,16 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
 
 
 def _raw_bytes(source: OwnSource) -> int:
-    if not isinstance(source, ShardedSource):
-        return sum([source.manifest.layouts[index].nbytes for index in source.manifest.arrays.layout])
-    index, columns = source.index, source.index.tensors
-    return sum(
-        math.prod(index.tilings[columns.tiling[n]].shape) * DTYPES[index.kinds[columns.kind[n]].dtype].bits // 8
-        for n in set(columns.stored)
-    )
+    """As the save reported it: before any lossy step. An index alone shows a sparse tensor as dense."""
+    if isinstance(source, ShardedSource):
+        index, columns, total = source.index, source.index.tensors, 0
+        for stored in set(columns.stored):
+            kind, shape = index.kinds[columns.kind[stored]], index.tilings[columns.tiling[stored]].shape
+            total += packed_bytes(shape, (type_before_casts(kind.lossy) or DTYPES[kind.dtype]).bits)
+        return total
+    if any(kind.lossy for kind in source.manifest.kinds):
+        return sum([data.original_bytes for _, data in tied_names(source)])
+    return sum([source.manifest.layouts[index].nbytes for index in source.manifest.arrays.layout])
 
 
 def step_version(path: str) -> object:

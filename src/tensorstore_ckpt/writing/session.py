@@ -136,7 +136,7 @@ class Session:
                 names = tied.get(name, [name])
                 if name == names[0]:
                     plans.append(
-                        TensorPlan(name, data.kind, self._plan_arrays(names, data, original), original.raw_bytes)
+                        TensorPlan(name, data.kind, self._plan_arrays(names, data, original), original.original_bytes)
                     )
                 else:
                     plans.append(TensorPlan(name, data.kind, [], 0, names[0]))
