@@ -12,6 +12,7 @@ from ..arrays.tensor_data import same_values
 from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, UsageError
 from ..format.grid import Shape
 from ..frameworks.registry import framework_named
+from ..lossy.source import NEGLIGIBLE_UNDERFLOW
 from ..reading.checkpoint import AnySource, Checkpoint, Rename, open, open_whole
 from ..reading.load import load
 from ..reading.tensor import Tensor
@@ -177,6 +178,22 @@ def _fill(tensor: Any, saved: Tensor) -> None:
         if _overflows(values, tensor):
             message = f"Some values of {saved.name!r} overflow the model's {tensor.dtype}. Give it a wider type."
             warnings.warn(message, CheckpointWarning, stacklevel=3)
+        if (fraction := _underflowed_fraction(values, tensor)) > NEGLIGIBLE_UNDERFLOW:
+            message = (
+                f"{fraction:.0%} of the nonzero values of {saved.name!r} underflow the model's {tensor.dtype}, and "
+                "became zero. Give it a type with a wider range."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+
+
+def _underflowed_fraction(values: Any, filled: Any) -> float:
+    finfo = sys.modules["torch"].finfo
+    if not (values.is_floating_point() and filled.is_floating_point()):
+        return 0.0
+    if finfo(filled.dtype).tiny <= finfo(values.dtype).tiny:  # Spares the usual casts two passes.
+        return 0.0
+    before, after = (int(tensor.detach().bool().count_nonzero()) for tensor in (values, filled))
+    return (before - after) / max(1, before)
 
 
 def _overflows(values: Any, target: Any) -> bool:

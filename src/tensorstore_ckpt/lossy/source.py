@@ -13,7 +13,7 @@ from ..arrays.deferred import DeferredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import NDArray, cast_target
-from ..format.encodings import Kind, Quantized
+from ..format.encodings import CAST_FROM, Kind, Quantized
 from ..parallel import Workers
 from ..rules import Rule, RuleList, is_lossy
 from ..sources.base import Source, tied_names
@@ -21,6 +21,8 @@ from .pruning import Cut, find_cut
 from .transform import Steps, TensorLoss, transform
 
 _DEFAULT_GROUP = 64
+# float16 zeroes a few values of most models' weights, but nearly all of Adam's second moments.
+NEGLIGIBLE_UNDERFLOW = 0.01
 
 
 def _can_change(data: TensorData) -> bool:
@@ -70,7 +72,7 @@ class LossySource(Source):
         if rule.prune_below is not None:
             notes.append(f"pruned below {rule.prune_below:g}")
         if dtype is not data.dtype:
-            notes.append(f"cast from {data.dtype.name}")
+            notes.append(CAST_FROM + data.dtype.name)
         if rule.bits is not None:
             per_channel = math.prod(shape[1:] or shape)
             group = per_channel if rule.group_size == "channel" else int(rule.group_size or _DEFAULT_GROUP)
@@ -130,10 +132,19 @@ class LossySource(Source):
 
 
 def overflow_complaints(losses: dict[str, TensorLoss]) -> list[str]:
-    clamped = {name: loss.overflowed for name, loss in losses.items() if loss.overflowed}
-    if not clamped:
-        return []
-    return [
-        f"{sum(clamped.values()):,} values in {list(clamped)[:5]} overflowed their new type, and were clamped to its "
-        "largest. Exclude those tensors from the rule, or cast to a wider type."
-    ]
+    """Of values that left the range of their new type, at either end."""
+    complaints = []
+    if clamped := {name: loss.overflowed for name, loss in losses.items() if loss.overflowed}:
+        complaints.append(
+            f"{sum(clamped.values()):,} values in {list(clamped)[:5]} overflowed their new type, and were clamped to "
+            "its largest. Exclude those tensors from the rule, or cast to a wider type."
+        )
+    if zeroed := {name: loss for name, loss in losses.items() if loss.underflowed_fraction > NEGLIGIBLE_UNDERFLOW}:
+        worst = sorted(zeroed, key=lambda name: -zeroed[name].underflowed_fraction)
+        more = f" and {len(worst) - 5:,} more tensors" if worst[5:] else ""
+        complaints.append(
+            f"{sum(loss.underflowed for loss in zeroed.values()):,} values in {worst[:5]}{more} underflowed their new "
+            f"type and became zero, up to {zeroed[worst[0]].underflowed_fraction:.0%} of a tensor's nonzero values. "
+            "Exclude those tensors from the rule, or cast to a type with a wider range, such as bfloat16."
+        )
+    return complaints

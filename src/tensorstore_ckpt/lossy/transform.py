@@ -25,11 +25,17 @@ _PIECE_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class TensorLoss:
-    """How far a tensor's finite values moved. `overflowed` counts those that a cast clamped to its largest value."""
+    """How far a tensor's finite values moved.
+
+    `overflowed` counts those that a cast clamped to its largest value, and `underflowed` those that it made zero.
+    `underflowed_fraction` is their share of the values that were not zero before the cast.
+    """
 
     relative_error: float
     max_error: float
     overflowed: int
+    underflowed: int
+    underflowed_fraction: float
 
 
 class Steps(NamedTuple):
@@ -52,6 +58,8 @@ class _Piece(NamedTuple):
     norm: float
     max_error: float
     overflowed: int
+    underflowed: int
+    nonzero: int
 
 
 def transform(source: Array, steps: Steps, workers: Workers) -> tuple[list[NDArray], TensorLoss]:
@@ -66,10 +74,13 @@ def transform(source: Array, steps: Steps, workers: Workers) -> tuple[list[NDArr
     )
     pieces = list(workers.map((job, min(count, length) * 4) for job in jobs))
     error_norm, norm = (math.hypot(*column) for column in zip(*(piece[:2] for piece in pieces), strict=True))
+    underflowed = sum(piece.underflowed for piece in pieces)
     return outputs, TensorLoss(
         error_norm / norm if norm else 0.0,
         max(piece.max_error for piece in pieces),
         sum(piece.overflowed for piece in pieces),
+        underflowed,
+        underflowed / max(1, sum(piece.nonzero for piece in pieces)),
     )
 
 
@@ -102,16 +113,19 @@ def _transform_piece(source: Array, steps: Steps, start: int, stop: int, outputs
     if steps.quantized is not None:
         if not finite.all():
             raise UnsupportedError("it holds NaN or infinity, which no code stands for. Exclude it from the rule.")
-        result = convert(_quantize_piece(values, steps.quantized, start, outputs, largest), steps.dtype.numpy)
-    else:
-        result = convert(values, steps.dtype.numpy)
+        values = _quantize_piece(values, steps.quantized, start, outputs, largest)
+    result = convert(values, steps.dtype.numpy)
+    if steps.quantized is None:
         if steps.dtype is source.dtype:  # What pruning spares keeps its very bits.
             result = np.where(pruned, 0, raw.view(steps.dtype.carrier)).view(raw.dtype)
         outputs[0].reshape(-1)[start:stop] = result.view(steps.dtype.carrier)
 
-    before = original[finite]
-    errors = np.abs(convert(result, original.dtype)[finite] - before)
-    return _Piece(_norm(errors), _norm(np.abs(before)), float(errors.max(initial=0)), int(overflowing.sum()))
+    before, after = original[finite], convert(result, original.dtype)
+    errors = np.abs(after[finite] - before)
+    # Pruning and quantization make zeros on purpose, so only those of the cast count.
+    nonzero = values != 0
+    counts = (int(np.count_nonzero(mask)) for mask in (overflowing, nonzero & (after == 0), nonzero))
+    return _Piece(_norm(errors), _norm(np.abs(before)), float(errors.max(initial=0)), *counts)
 
 
 def _norm(magnitudes: NDArray) -> float:
