@@ -46,7 +46,7 @@ def uncached_url(address: Url) -> Url | None:
         commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
         try:
             commit = commit or get_hf_file_metadata(hf_hub_url(repo, file.rstrip("/"), revision=revision)).commit_hash
-        except errors.RemoteEntryNotFoundError as error:  # It may be a folder.
+        except errors.EntryNotFoundError as error:  # It may be a folder.
             commit = error.response.headers.get("X-Repo-Commit")
         except Exception:  # The download falls back on the cache, or says what is wrong.
             return None
@@ -92,7 +92,8 @@ def _hub_errors(address: str) -> Iterator[None]:
     except Exception as error:  # The client also passes on the errors of its HTTP library, which differ by release.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if isinstance(error, errors.HfHubHTTPError):
+        # Before release 1.0 of the client, a Hub that is out of reach is such an error too, with no response.
+        if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
             status = error.response.status_code
         if status in (401, 403, 404):
             raise MissingFileError(
