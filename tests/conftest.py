@@ -1,5 +1,9 @@
 import os
+import random
+import sys
+import threading
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,6 +17,22 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=2000, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test's random values do not depend on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def new_threads():
+    """Lists the live threads that this test started. Those of earlier tests may end at any moment, or never."""
+    earlier = set(threading.enumerate())
+    return lambda name="": [t for t in threading.enumerate() if t not in earlier and t.name.startswith(name)]
 
 
 @pytest.fixture(params=SUFFIXES)

@@ -39,8 +39,8 @@ def assert_only(path, state):
 
 
 @pytest.mark.parametrize("call", ["write", "fsync"])
-def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, call):
-    real, threads = getattr(os, call), threading.active_count()
+def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, new_threads, call):
+    real = getattr(os, call)
     for failing in itertools.count():
         tc.save(OLD, path)
         calls = itertools.count()
@@ -57,7 +57,7 @@ def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, call):
                 break
             except tc.StorageError as error:
                 failure = error
-        assert (failure.errno, threading.active_count()) == (errno.ENOSPC, threads)
+        assert (failure.errno, new_threads("tsckpt")) == (errno.ENOSPC, [])
         assert f"{path}': No space left on device. Free some space" in str(failure)
         # Only the flush of the parent comes after the new checkpoint is in place.
         published = tc.load(path, prefix="version") == "new"
@@ -68,7 +68,7 @@ def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, call):
 
 
 @pytest.mark.parametrize("megabytes", [18, 40], ids=["the last one", "one of several"])
-def test_an_error_that_only_an_early_flush_hears_of(path, monkeypatch, megabytes):
+def test_an_error_that_only_an_early_flush_hears_of(path, monkeypatch, new_threads, megabytes):
     tc.save(OLD, path)
     fsync, failed = os.fsync, []
 
@@ -83,7 +83,7 @@ def test_an_error_that_only_an_early_flush_hears_of(path, monkeypatch, megabytes
         tc.save({"x": np.ones(megabytes << 20, "u1")}, path, codec="none")
     assert (caught.value.errno, os.listdir(path.parent)) == (errno.EIO, [path.name])
     assert_same(tc.load(path), OLD)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("tsckpt")]
+    assert not new_threads("tsckpt")
 
 
 def test_everything_is_flushed_before_it_is_published(path, monkeypatch):
@@ -264,7 +264,7 @@ def test_a_folder_of_empty_folders_is_not_replaced(tmp_path):
         tc.save(OLD, tmp_path / "runs")
 
 
-def test_ctrl_c_as_a_thread_starts_does_not_hang(path, monkeypatch):
+def test_ctrl_c_as_a_thread_starts_does_not_hang(path, monkeypatch, new_threads):
     start, calls = threading.Thread.start, itertools.count()
 
     def interrupted(thread):
@@ -277,9 +277,8 @@ def test_ctrl_c_as_a_thread_starts_does_not_hang(path, monkeypatch):
         patch.setattr(threading.Thread, "start", interrupted)
         with pytest.raises(KeyboardInterrupt):
             tc.save(weights(2_000_000), path, threads=3)
-    for thread in threading.enumerate():
-        if thread.name == "tsckpt":
-            thread.join()
+    for thread in new_threads("tsckpt"):
+        thread.join()
     assert_only(path, OLD)
 
 

@@ -160,7 +160,7 @@ def test_closing_releases_every_descriptor(path):
         tensor, mapped = checkpoint["x"], checkpoint["x"].mmap()
         copy.copy(checkpoint).close()
         assert_same(tensor[...], mapped)
-    assert set(os.listdir("/dev/fd")) == before
+    assert set(os.listdir("/dev/fd")) <= before  # Connections of earlier tests may close meanwhile.
     with pytest.raises(tc.UsageError, match="is closed"):
         tensor[0]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import pickle
 import shutil
@@ -120,7 +121,7 @@ def test_a_takeover_at_any_request_of_a_save_loses_nothing(s3, web, proxied):
         url, rivals = f"{s3.url}/{moment}", []
 
         def take_over(request, moment=moment, url=url, rivals=rivals):
-            if len(web.seen) == moment and not rivals:
+            if len(web.seen) >= moment and not rivals:
                 rivals.append(tc.CheckpointManager(url))
 
         web.fault = lambda request: None
@@ -202,7 +203,8 @@ def test_a_refused_request_is_not_damage_and_shows_no_credentials(s3, web, proxi
     client, first, texts = s3.client(), run.path(1), []
     for moment in range(99):
         client.put_object(Bucket=s3.name, Key=f"{moment}/{first.name}", Body=first.read_bytes())
-        web.seen, web.fault = [], lambda request, moment=moment: 403 if len(web.seen) == moment else None
+        requests = itertools.count()  # `seen` would give one number to requests that overlap.
+        web.fault = lambda request, moment=moment, requests=requests: 403 if next(requests) == moment else None
         try:
             with tc.CheckpointManager(f"{s3.url}/{moment}", storage_options=proxied) as run:
                 assert run.latest_step == 1
@@ -211,7 +213,7 @@ def test_a_refused_request_is_not_damage_and_shows_no_credentials(s3, web, proxi
             texts.append(f"{error!r} {error} {error.__cause__} {error.__context__}")
         state = tc.CheckpointManager(f"{s3.url}/{moment}", readonly=True).load()
         assert_same(state, state_at(state["step"]))
-        if len(web.seen) <= moment:
+        if next(requests) <= moment:
             break
     assert 15 < len(texts) == moment - 1  # A failure to mark the run as closed is no error.
     texts += [repr(run), str(pickle.dumps(run.path(1)))]

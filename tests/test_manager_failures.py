@@ -1,6 +1,7 @@
 """The checkpoint manager with damaged steps, failing disks, rival writers and signals."""
 
 import errno
+import itertools
 import os
 import signal
 import tempfile
@@ -108,25 +109,28 @@ def test_a_step_of_a_newer_release_is_not_damage(tmp_path):
     assert path.exists()
 
 
-def test_a_passing_read_error_is_not_damage(tmp_path, monkeypatch, bytes_read):
+def test_a_passing_read_error_is_not_damage(tmp_path, monkeypatch):
     finished_run(tmp_path, delta=True)
     before, preadv = visible_files(tmp_path), os.preadv
-    bytes_read.clear()
-    tc.CheckpointManager(tmp_path).close()
-    reads = len(bytes_read)
-    assert reads > 10
-    for failing in range(reads):
-        countdown = iter(range(failing, -1000, -1))
+    # The number of reads varies, since two threads may both fetch a page of the chunk table.
+    for failing in itertools.count():
+        reads = itertools.count()
 
-        def flaky(*arguments, countdown=countdown):
-            if next(countdown) == 0:
+        def flaky(*arguments, reads=reads, failing=failing):
+            if next(reads) == failing:
                 raise OSError(errno.EIO, "Input/output error")
             return preadv(*arguments)
 
         monkeypatch.setattr(os, "preadv", flaky)
-        with pytest.raises(tc.StorageError, match="Input/output error"):
-            tc.CheckpointManager(tmp_path)
+        try:
+            tc.CheckpointManager(tmp_path).close()
+            break
+        except tc.StorageError as error:
+            message = str(error)
+        assert "Input/output error" in message
         assert visible_files(tmp_path) == before
+    assert 10 < next(reads) <= failing  # No error was swallowed.
+    assert visible_files(tmp_path) == before
 
 
 @pytest.mark.parametrize("background", [False, True])

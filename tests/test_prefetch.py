@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 
 import pytest
 
@@ -29,29 +28,30 @@ def fills(monkeypatch):
     return offsets
 
 
-def prefetching():
-    return [thread for thread in threading.enumerate() if thread.name == "tsckpt-prefetch"]
+@pytest.fixture
+def prefetching(new_threads):
+    return lambda: new_threads("tsckpt-prefetch")
 
 
-def read_and_wait(checkpoint, name):
+def read_and_wait(checkpoint, name, prefetching):
     assert_same(checkpoint[name][...], STATE[name])
     for thread in prefetching():
         thread.join()
 
 
-def test_a_long_read_is_read_ahead_of_and_a_row_is_not(tmp_path, fills):
+def test_a_long_read_is_read_ahead_of_and_a_row_is_not(tmp_path, fills, prefetching):
     tc.save(STATE, tmp_path / "a")
     descriptors = os.listdir("/proc/self/fd")
     with tc.open(tmp_path / "a") as checkpoint:
         assert_same(checkpoint["w0"][3], STATE["w0"][3])
         assert (prefetching(), fills) == ([], [])
-        read_and_wait(checkpoint, "w0")
+        read_and_wait(checkpoint, "w0", prefetching)
         assert fills
     assert_same(tc.load(tmp_path / "a"), STATE)
     assert (prefetching(), len(os.listdir("/proc/self/fd")) <= len(descriptors)) == ([], True)
 
 
-def test_a_failure_to_read_ahead_is_not_the_readers(tmp_path, fills, monkeypatch):
+def test_a_failure_to_read_ahead_is_not_the_readers(tmp_path, fills, prefetching, monkeypatch):
     def refuse(*arguments):
         raise PermissionError
 
@@ -59,5 +59,5 @@ def test_a_failure_to_read_ahead_is_not_the_readers(tmp_path, fills, monkeypatch
     tc.save(STATE, tmp_path / "a")
     with tc.open(tmp_path / "a") as checkpoint:
         for name in STATE:
-            read_and_wait(checkpoint, name)
+            read_and_wait(checkpoint, name, prefetching)
     assert len(fills) == 1

@@ -20,7 +20,11 @@ from tensorstore_ckpt.storage.files import Extent
 
 STATE = {"a": weights((700, 1000)), "b": weights((1000, 1000), seed=1), "c": np.arange(5), "step": 3}
 TENSORS = {name: STATE[name] for name in "abc"}
-IMPATIENT = {"client_options": {"read_timeout": "300ms"}, "retry_config": {"max_retries": 2}}
+
+
+def impatient(fault=None):
+    """Only a stall gets a short timeout, which a busy machine can also run into."""
+    return {"client_options": {"read_timeout": "1s" if fault == "stall" else "60s"}, "retry_config": {"max_retries": 2}}
 
 
 @pytest.fixture
@@ -102,17 +106,17 @@ def test_a_server_that_ignores_ranges(web, url, monkeypatch):
 def test_a_passing_fault_is_retried(web, url, fault):
     count = itertools.count()
     web.fault = lambda request: fault if next(count) in (0, 2) else None
-    assert_same(tc.load(url, storage_options=IMPATIENT), STATE)
+    assert_same(tc.load(url, storage_options=impatient(fault)), STATE)
     assert next(count) >= 4
 
 
 @pytest.mark.parametrize("fault", ["short", "stall", "wrong range", 500])
 def test_a_lasting_fault_is_an_error_after_few_tries(web, url, fault):
-    with tc.open(url, storage_options=IMPATIENT) as checkpoint:
-        web.fault = lambda request: fault
+    with tc.open(url, storage_options=impatient(fault)) as checkpoint:
+        web.seen, web.fault = [], lambda request: fault
         with pytest.raises(tc.StorageError, match="tensor 'b': cannot read 'http://.*x.tsckpt'"):
             checkpoint["b"][...]
-    assert len(web.seen) <= 5
+    assert len(web.seen) <= 4
 
 
 @pytest.mark.parametrize("fault", [None, "no conditions"])
@@ -170,7 +174,7 @@ def test_options_that_make_no_request_and_a_refused_connection(web):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(tc.StorageError, match="Check the network and the address"):
-            tc.open(f"http://127.0.0.1:{deaf.getsockname()[1]}/x", storage_options=IMPATIENT)
+            tc.open(f"http://127.0.0.1:{deaf.getsockname()[1]}/x", storage_options=impatient())
 
 
 def test_bad_addresses(web, url):
