@@ -34,7 +34,9 @@ def test_dcps_own_format_converts(trained, tmp_path):
     folder, expected, _ = trained
     tc.convert(folder / "native", tmp_path / "a.tsckpt")
     report = tc.diff(tmp_path / "a.tsckpt", expected)
-    assert (report.equal, report.unchanged) == (True, 16)
+    assert (report.added, report.removed, report.changed, report.unchanged) == ((), (), (), 16)
+    assert report.values == ("scheduler/milestones/2", "scheduler/milestones/5")  # DCP made their keys strings.
+    assert tc.load(tmp_path / "a.tsckpt", prefix="scheduler/milestones") == {"2": 1, "5": 1}
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])
