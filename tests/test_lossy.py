@@ -77,7 +77,12 @@ def test_each_value_is_within_one_step_and_zero_stays_zero(data, dtype, shape, b
     array = data.draw(hnp.arrays("f8", shape, elements=values)).astype(dtype)
     tensor = tc.open(tc.dumps(array, rules=[tc.Rule("*", bits=bits, group_size=group_size)]))[""]
     found, parts = tensor[...], tensor.quantized()
-    assert (found.dtype, found.shape, parts.codes.shape, parts.codes.max() < 1 << bits) == (dtype, shape, shape, True)
+    assert (found.dtype, found.shape, parts.codes.shape, int(parts.codes.max()) < 1 << bits) == (
+        dtype,
+        shape,
+        shape,
+        True,
+    )
     steps = parts.scales[np.arange(array.size) // parts.group_size].reshape(shape)
     assert (np.abs(found.astype("f8") / 2 - array.astype("f8") / 2) <= steps.astype("f8") / 2 + 5e-324).all()
     assert not found[array == 0].astype("f8").any()

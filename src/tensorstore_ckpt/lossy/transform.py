@@ -105,7 +105,7 @@ def _transform_piece(source: Array, steps: Steps, start: int, stop: int, outputs
     if steps.cut is not None:
         pruned = below_cut(original, steps.cut)
     elif steps.threshold is not None:
-        pruned = np.abs(original) < np.float64(steps.threshold)
+        pruned = np.abs(original) < np.array([steps.threshold], np.float64)  # NumPy 1 would round a scalar.
     values = np.where(pruned, 0, values)
     overflowing = (np.abs(values) > largest) & (finite | (not has_infinity(steps.dtype)))
     np.copyto(values, np.copysign(largest, values), where=overflowing, casting="unsafe")
@@ -117,7 +117,7 @@ def _transform_piece(source: Array, steps: Steps, start: int, stop: int, outputs
     result = convert(values, steps.dtype.numpy)
     if steps.quantized is None:
         if steps.dtype is source.dtype:  # What pruning spares keeps its very bits.
-            result = np.where(pruned, 0, raw.view(steps.dtype.carrier)).view(raw.dtype)
+            result = (raw.view(steps.dtype.carrier) * ~pruned).view(raw.dtype)
         outputs[0].reshape(-1)[start:stop] = result.view(steps.dtype.carrier)
 
     before, after = original[finite], convert(result, original.dtype)
