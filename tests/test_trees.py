@@ -81,7 +81,7 @@ def _nested(depth):
         (np.zeros(2, "i4,f4"), "no type"),
         (np.datetime64("2020"), "datetime64"),
         (np.ma.masked_array([1], [True]), "mask would be lost"),
-        (np.zeros((1,) * 33), "over 32 axes"),
+        *([(np.zeros((1,) * 33), "over 32 axes")] if np.__version__ >= "2" else []),  # NumPy 1 has no such array.
         ({TrainState((), Phase.TEST): 1}, "TrainState"),
         (_cycle(), "contains itself"),
         (_nested(70), "nested over 64"),

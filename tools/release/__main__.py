@@ -26,6 +26,8 @@ CORE_TESTS = """
 """
 # The first needs torch. The second compares text whose order changes with msgspec's version.
 LEFT_OUT = "not test_foreign_files_and_model_folders and not test_the_schema_is_that_of_the_code"
+# These files hold complex32, which the oldest ml_dtypes lacks.
+LEFT_OUT_IF_OLDEST = " and not types.tsckpt"
 
 
 def _name(requirement: str) -> str:
@@ -88,7 +90,8 @@ def run_tests(environment: Environment, artifacts: Artifacts, pins: list[str], o
     environment.install(*TEST_PACKAGES, *pins, *(_oldest(extras) if oldest else extras))
     files = [f"tests/test_{name}.py" for name in CORE_TESTS.split()]
     # Old libraries use what their own newer dependencies deprecate.
-    options = ["-q", "--tb=short", "-k", LEFT_OUT, *(["-Wignore::DeprecationWarning"] if oldest else [])]
+    options = ["-q", "--tb=short", *(["-Wignore::DeprecationWarning"] if oldest else [])]
+    options += ["-k", LEFT_OUT + LEFT_OUT_IF_OLDEST * oldest]
     printed = environment.python("-m", "pytest", *options, *files, folder=artifacts.repository)
     print(f"ok  tests: {printed.splitlines()[-1]}")
 

@@ -149,6 +149,8 @@ def read_whole(path: Path) -> tuple[str | None, list[str], Any]:
 
 def read_conformance_files(folder: Path) -> int:
     cases = json.loads((folder / "cases.json").read_bytes())
+    if not hasattr(ml_dtypes, "complex32"):  # It came with 0.6.
+        cases["valid"] = [case for case in cases["valid"] if not case["file"].endswith("types.tsckpt")]
     for case in cases["valid"]:
         expected = case["id"], [tensor["sha256"] for tensor in case["tensors"]]
         assert read_whole(folder / case["file"])[:2] == expected, case["file"]
