@@ -97,6 +97,15 @@ def test_a_damaged_delta_or_a_second_application_changes_nothing(path):
     assert_same(new, _pair()[1])
 
 
+def test_a_half_applied_delta_is_finished():
+    old, new = _pair()
+    delta = tc.dumps(new, base=old, chunk_size=50_000)
+    rows = tc.open(delta, base=old)["a"].chunks[0]
+    old["a"][:rows] = new["a"][:rows]
+    tc.apply(delta, into=old)
+    assert_same(old, new)
+
+
 def test_a_new_tensor_never_lands_in_one_that_only_ends_alike():
     old = {"body.weight": weights(500), "first_head.bias": weights(90)}
     delta = tc.dumps(

@@ -35,11 +35,12 @@ if _typing.TYPE_CHECKING:
     from .reading.load import load, loads
     from .reading.tensor import Tensor
     from .rules import Rule
-    from .training.background import PendingSave, save_async
+    from .training.background import save_async
     from .training.history import StepRecord
     from .training.manager import CheckpointManager
     from .training.retention import Best
     from .training.statistics import RunStatistics
+    from .writing.pending import PendingSave
     from .writing.save import dumps, save
     from .writing.session import SaveReport
     from .writing.writer import Writer
@@ -104,11 +105,12 @@ _HOMES = {
     "reading.load": ("load", "loads"),
     "reading.tensor": ("Tensor",),
     "rules": ("Rule",),
-    "training.background": ("PendingSave", "save_async"),
+    "training.background": ("save_async",),
     "training.history": ("StepRecord",),
     "training.manager": ("CheckpointManager",),
     "training.retention": ("Best",),
     "training.statistics": ("RunStatistics",),
+    "writing.pending": ("PendingSave",),
     "writing.save": ("dumps", "save"),
     "writing.session": ("SaveReport",),
     "writing.writer": ("Writer",),

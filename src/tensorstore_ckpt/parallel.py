@@ -10,13 +10,14 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from .errors import UsageError, out_of_memory
+from .errors import CheckpointError, UsageError, out_of_memory
 
 T = TypeVar("T")
 
@@ -52,6 +53,81 @@ def thread_count(requested: int | None = None) -> int:
     return requested
 
 
+class Thread:
+    """A thread that Ctrl-C cannot make its owner lose. Keep it first, and start it then.
+
+    After `join` the job has either ended or will never run, wherever `start` was interrupted. An interrupted
+    `threading.Thread.join` takes a live thread for dead, and an interrupted `Event.wait` can keep its lock.
+    """
+
+    def __init__(self, job: Callable[[], object], name: str, daemon: bool = True) -> None:
+        self._job = [job]
+        self._name, self._daemon, self._pid = name, daemon, os.getpid()
+        self._decision: dict[str, bool] = {}
+        self._waiters: list[threading.Lock] = []
+        self._native: threading.Thread | None = None
+        self.ended = False
+        #: Asks the job to fail at its next `check_cancelled`.
+        self.cancelled = False
+
+    @property
+    def running(self) -> bool:
+        return self._decision.get("runs", False) and not self.ended
+
+    def start(self) -> bool:
+        """False if the job will never run: no thread can be had, or `join` came first."""
+        try:
+            threading.Thread(target=self._run, name=self._name, daemon=self._daemon).start()
+        except RuntimeError:  # At interpreter exit, or out of threads.
+            return self._decide(False)
+        return self._decide(True)
+
+    def join(self, timeout: float | None = None) -> bool:
+        """False if the time ran out."""
+        # The garbage collector may call this on the thread itself, and in a process that no longer has it.
+        if not self._decide(False) or self is _current.thread or os.getpid() != self._pid or sys.is_finalizing():
+            return True
+        waiter = threading.Lock()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        if not self.ended:
+            waiter.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        self._waiters.remove(waiter)
+        if self.ended and self._native:
+            self._native.join(1)  # It is only unwinding. With no limit, a join inside a signal handler could hang.
+        return self.ended
+
+    def _decide(self, runs: bool) -> bool:
+        """Whether the job runs. The first to ask decides, in one atomic step."""
+        if self._decision.setdefault("runs", runs):
+            return True
+        self._job, self.ended = [], True
+        return False
+
+    def _run(self) -> None:
+        if not self._decide(True):
+            return
+        _current.thread, self._native = self, threading.current_thread()
+        try:
+            self._job.pop()()  # Popped, so that what the job refers to is freed before anyone learns of its end.
+        finally:
+            self.ended = True
+            for waiter in list(self._waiters):
+                waiter.release()
+
+
+class _Current(threading.local):
+    thread: Thread | None = None
+
+
+_current = _Current()
+
+
+def check_cancelled() -> None:
+    if _current.thread is not None and _current.thread.cancelled:
+        raise CheckpointError("It was cancelled with Ctrl-C. Whatever was at its path is unchanged.")
+
+
 class Task(Generic[T]):
     __slots__ = ("_error", "_job", "_pending", "_value")
 
@@ -81,6 +157,30 @@ class Task(Generic[T]):
             return self._value
 
 
+class _TaskQueue:
+    """What the threads share. They do not refer to their `Workers`, so that one which is dropped can end them."""
+
+    def __init__(self, threads: int, stretch: int) -> None:
+        self.tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self.closed = False
+        self._threads, self._stretch = threads, stretch
+
+    def work(self) -> None:
+        taken: deque[Task[Any] | None] = deque()
+        while (task := taken.popleft() if taken else self._take(taken)) is not None:
+            if not self.closed:
+                task.run()
+            del task
+        self.tasks.put(None)  # For the next thread.
+
+    def _take(self, further: deque[Task[Any] | None]) -> Task[Any] | None:
+        task = self.tasks.get()
+        with contextlib.suppress(Empty):
+            for _ in range(min(self._stretch - 1, self.tasks.qsize() // (2 * self._threads))):
+                further.append(self.tasks.get_nowait())
+        return task
+
+
 class Workers:
     """Runs jobs on up to `threads` threads, started as they are needed."""
 
@@ -90,17 +190,16 @@ class Workers:
         With `in_order` neither happens, so that jobs start in the order in which they were given.
         """
         self.threads = thread_count(threads)
-        self._stretch, self._inline_bytes = (1, 0) if in_order else (stretch, _INLINE_BYTES)
-        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
-        self._started: list[threading.Thread] = []
-        self._closed = False
+        self._inline_bytes = 0 if in_order else _INLINE_BYTES
+        self._queue = _TaskQueue(self.threads, 1 if in_order else stretch)
+        self._started: list[Thread] = []
         self._pid = os.getpid()
 
     def submit(self, job: Callable[[], T], nbytes: int) -> Task[T]:
         """Start a job that handles about `nbytes`. Its error surfaces at `result()`."""
         task = Task(job)
         if nbytes >= self._inline_bytes and self._has_threads():
-            self._queue.put(task)
+            self._queue.tasks.put(task)
         else:
             task.run()
         return task
@@ -121,16 +220,19 @@ class Workers:
 
     def finish_alone(self) -> None:
         """Let the threads end once they have run the jobs that they were given."""
-        self._queue.put(None)
+        self._queue.tasks.put(None)
 
     def close(self) -> None:
         """Drop the jobs that have not started and wait for the others."""
-        self._closed = True
-        started, self._started = self._started, []
-        self._queue.put(None)
-        for thread in started:
-            if thread is not threading.current_thread():  # The garbage collector may call us on any thread.
-                thread.join()
+        self._queue.closed = True
+        self.finish_alone()
+        for thread in self._started:
+            thread.join()
+        self._started = []
+
+    def __del__(self) -> None:
+        if hasattr(self, "_queue"):
+            self._queue.tasks.put(None)
 
     def __enter__(self) -> Workers:
         return self
@@ -140,25 +242,8 @@ class Workers:
 
     def _has_threads(self) -> bool:
         if self.threads > 1 and len(self._started) < self.threads:
-            thread = threading.Thread(target=self._work, name="tsckpt", daemon=True)
-            try:
-                thread.start()
-                self._started.append(thread)
-            except RuntimeError:  # At interpreter exit, or out of threads.
+            self._started.append(Thread(self._queue.work, "tsckpt"))
+            if not self._started[-1].start():
+                self._started.pop()
                 self.threads = max(1, len(self._started))
         return bool(self._started)
-
-    def _work(self) -> None:
-        taken: deque[Task[Any] | None] = deque()
-        while (task := taken.popleft() if taken else self._take(taken)) is not None:
-            if not self._closed:
-                task.run()
-            del task
-        self._queue.put(None)  # Passed on, it also reaches a thread whose start Ctrl-C kept us from noting.
-
-    def _take(self, further: deque[Task[Any] | None]) -> Task[Any] | None:
-        task = self._queue.get()
-        with contextlib.suppress(Empty):
-            for _ in range(min(self._stretch - 1, self._queue.qsize() // (2 * self.threads))):
-                further.append(self._queue.get_nowait())
-        return task

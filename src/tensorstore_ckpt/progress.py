@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .errors import UsageError
+from .parallel import check_cancelled
 
 ProgressArgument: TypeAlias = Callable[[int, int | None], object] | bool | None
 
@@ -23,6 +24,7 @@ class Progress:
         self._bar: Any = None
 
     def advance(self, nbytes: int) -> None:
+        check_cancelled()
         self._done += nbytes
         if callable(self._argument):
             self._argument(self._done, self.total)

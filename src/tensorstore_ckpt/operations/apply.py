@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Hashable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from ..arrays.array import Array, part
 from ..arrays.tensor_data import TensorData, same_values
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
-from ..format.dtypes import NDArray
+from ..format.checksums import digest
+from ..format.dtypes import NDArray, as_bytes
 from ..format.encodings import Quantized, SparseCoo
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_of
@@ -27,9 +30,12 @@ from ..storage.places import StorageOptions
 from .overlaps import find_overlap
 
 _UNCHANGED = "Nothing was changed."
+# The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
+_interrupted: set[object] = set()
 
 
-class _Update(NamedTuple):
+@dataclass(eq=False)
+class _Update:
     # The tensor's index in the delta.
     number: int
     live_index: int
@@ -46,34 +52,65 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
 
     `into` is the base: a state in memory, or an object with a `state_dict()`. Every chunk is decoded and checked before
     any tensor changes, so a refusal leaves them all as they were. Tensors that the delta lacks are left alone.
+    After an interruption, call it again to finish.
     """
     if isinstance(delta, Checkpoint):
         raise UsageError("apply opens the delta itself, with `into` as its base. Pass its path or its bytes.")
     live = LiveSource(into.state_dict() if hasattr(into, "state_dict") else into, root="into")
     source = open_source(delta, live, storage_options=storage_options)
     try:
-        with Workers(threads) as workers:
+        with contextlib.closing(source), Workers(threads) as workers:
             updates = list(_plan(source, live))
             _refuse_overlaps(live, updates)
             if hasattr(into, "state_dict"):
                 _refuse_copies(live, LiveSource(into.state_dict(), root="into"), updates)
-            # Values that read memory which another update overwrites are kept from this first pass.
-            kept: dict[int, NDArray] = {}
-            for place, update in enumerate(updates):
-                array = source.tensor(update.number).dense()
-                if not update.unchanged and not update.self_contained:
-                    kept[place] = np.empty(array.shape, array.dtype.carrier)
-                _decode(array, kept.get(place), workers)
-            for place, update in enumerate(updates):
-                if update.unchanged:
-                    continue
-                array, values = source.tensor(update.number).dense(), kept.pop(place, None)
-                if values is None:
-                    values = np.empty(array.shape, array.dtype.carrier) if update.memory is None else update.memory
-                    _decode(array, values, workers)
-                update.framework.assign(live.owners[update.live_index], values, array.dtype)
-    finally:
-        source.close()
+            _write(source, live, updates, _check(source, live, updates, workers), workers)
+        _interrupted.discard(source.version)
+    except BaseException as error:
+        if not isinstance(error, BaseMismatchError):
+            _interrupted.add(source.version)
+        raise
+
+
+def _check(source: Source, live: LiveSource, updates: list[_Update], workers: Workers) -> dict[_Update, NDArray]:
+    """Decode every chunk. Returns the values that read memory which another update may overwrite."""
+    kept, begun = {}, False
+    for update in updates:
+        new, old = source.tensor(update.number), live.tensor(update.live_index)
+        values = None if update.unchanged or update.self_contained else np.empty(new.shape, new.dtype.carrier)
+        try:
+            begun |= _decode(new.dense(), old.dense(), values, workers)
+        except BaseMismatchError:
+            if not _holds_values(old, new):
+                raise
+            begun = True
+            continue
+        if values is not None:
+            kept[update] = values
+    is_repeat = begun and source.version not in _interrupted
+    if is_repeat and all(_holds_values(live.tensor(u.live_index), source.tensor(u.number)) for u in updates):
+        raise BaseMismatchError(f"`into` is not the base of {source.label!r}: it has the delta's values already.")
+    return kept
+
+
+def _write(
+    source: Source, live: LiveSource, updates: list[_Update], kept: dict[_Update, NDArray], workers: Workers
+) -> None:
+    def write_kept() -> None:
+        for update, values in kept.items():
+            update.framework.assign(live.owners[update.live_index], values, live.tensor(update.live_index).dtype)
+
+    try:
+        write_kept()
+    except BaseException:
+        write_kept()  # They may rest on each other's old values, which a second call would no longer find.
+        raise
+    for update in updates:
+        if update.self_contained and not update.unchanged:
+            array = source.tensor(update.number).dense()
+            values = np.empty(array.shape, array.dtype.carrier) if update.memory is None else update.memory
+            _decode(array, live.tensor(update.live_index).dense(), values, workers)
+            update.framework.assign(live.owners[update.live_index], values, array.dtype)
 
 
 def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
@@ -164,14 +201,30 @@ def _refuse_overlaps(live: LiveSource, updates: list[_Update]) -> None:
         )
 
 
-def _decode(array: Array, out: NDArray | None, workers: Workers) -> None:
-    """With no `out`, the values are only checked."""
+def _holds_chunk(old: Array, new: Array, index: int) -> bool:
+    return digest(as_bytes(np.ascontiguousarray(old.values(new.grid.box(index))))) == new.digest(index)
 
-    def decode_chunk(index: int) -> None:
-        box = array.grid.box(index)
-        values = array.values(box)  # Not straight into `out`, which may be the base.
+
+def _holds_values(old: TensorData, new: TensorData) -> bool:
+    pairs = zip([array.resident() for array in old.arrays], new.arrays, strict=False)
+    return all(_holds_chunk(mine, array, index) for mine, array in pairs for index in range(array.grid.count))
+
+
+def _decode(new: Array, old: Array, out: NDArray | None, workers: Workers) -> bool:
+    """With no `out`, the values are only checked. Returns whether `old` has some chunk's new values already."""
+    current = cache(old.resident)
+
+    def decode_chunk(index: int) -> bool:
+        box, done = new.grid.box(index), False
+        try:
+            values = new.values(box)  # Not straight into `out`, which may be the base.
+        except BaseMismatchError:
+            if not _holds_chunk(current(), new, index):
+                raise
+            values, done = current().values(box), True
         if out is not None:
             part(out, box)[...] = values
+        return done
 
-    for _ in workers.map((partial(decode_chunk, index), array.chunk_bytes) for index in range(array.grid.count)):
-        pass
+    jobs = ((partial(decode_chunk, index), new.chunk_bytes) for index in range(new.grid.count))
+    return sum(workers.map(jobs)) > 0

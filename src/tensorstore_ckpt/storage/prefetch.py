@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from functools import partial
 from typing import Protocol
 
+from ..parallel import Thread
 from . import system
 
 _STEP_BYTES = 8 << 20
@@ -32,7 +34,7 @@ class Prefetcher:
 
     def __init__(self, size: int) -> None:
         self._size, self._pid = size, os.getpid()
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._busy = threading.Lock()
         self._begin_run(0)
 
@@ -55,9 +57,8 @@ class Prefetcher:
             return
         self._wanted = wanted
         if self._pid == os.getpid() and not system.is_cached(file.fd, wanted - 1) and self._busy.acquire(False):
-            self._thread = threading.Thread(target=self._fetch, args=(file,), name="tsckpt-prefetch", daemon=True)
-            with contextlib.suppress(RuntimeError):  # At interpreter exit, or out of threads.
-                self._thread.start()
+            self._thread = Thread(partial(self._fetch, file), "tsckpt-prefetch")
+            self._thread.start()
 
     def _fetch(self, file: OpenFile) -> None:
         with contextlib.suppress(OSError), system.page_cache_filler(file.fd) as fill:
@@ -68,6 +69,5 @@ class Prefetcher:
 
     def close(self) -> None:
         self._size = self._wanted = 0
-        thread = self._thread
-        if thread and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
+        if self._thread:
+            self._thread.join()

@@ -6,7 +6,6 @@ import bisect
 import itertools
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
@@ -79,8 +78,6 @@ class ReadAhead:
         self._behind_bytes = _BEHIND_BYTES + (min(len(self._by_file), MAX_CHAIN + 1) - 1) * SPAN_BYTES
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._workers = Workers(_CONNECTIONS)
-        # Another thread may be waiting for a span, so none is dropped. A guess may never be closed.
-        self._end_threads = weakref.finalize(self, self._workers.finish_alone)
         # The spans in the window.
         self._first = self._next = 0
         self._revived: deque[_Span] = deque()
@@ -147,7 +144,7 @@ class ReadAhead:
             for span in (*self._spans[self._first : self._next], *self._revived):
                 span.task = None
             self._next = len(self._spans)
-        self._end_threads()
+        self._workers.finish_alone()  # Another thread may be waiting for a span, so none is dropped.
 
     def __enter__(self) -> ReadAhead:
         return self

@@ -6,11 +6,11 @@ import contextlib
 import errno
 import os
 import queue
-import threading
 from collections.abc import Iterator
 
 from ..errors import StorageError, UsageError
 from ..format.grid import ceil_div
+from ..parallel import Thread
 from . import requests
 from .outputs import Output
 from .urls import Url
@@ -47,7 +47,7 @@ class Upload(Output):
         self._parts_sent = 0
         # Parts, then True to commit or False to abort.
         self._queue: queue.Queue[bytearray | bool] = queue.Queue(1)
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._error: BaseException | None = None
         self._pid = os.getpid()
 
@@ -66,21 +66,16 @@ class Upload(Output):
                 "Pass a larger part_size in storage_options=.",
             )
         if self._thread is None:
-            thread = threading.Thread(target=self._upload, name="tsckpt-upload", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                raise StorageError(
-                    errno.EAGAIN, f"Cannot write {self._url!r}: {error}. Save before the exit."
-                ) from None
-            self._thread = thread
+            self._thread = Thread(self._upload, "tsckpt-upload")
+            if not self._thread.start():
+                raise StorageError(errno.EAGAIN, f"Cannot write {self._url!r}: no thread starts. Save before the exit.")
         part, self._part = self._part, bytearray()
         self._parts_sent += 1
         self._hand_over(part)
 
     def _hand_over(self, item: bytearray | bool) -> None:
         assert self._thread is not None
-        while self._thread.is_alive():
+        while self._thread.running:
             with contextlib.suppress(queue.Full):
                 self._queue.put(item, timeout=0.05)
                 break

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import os
-import threading
+from functools import partial
 
+from ..parallel import Thread
 from . import system
 
 _WRITEBACK_BYTES = 4 << 20
@@ -21,20 +22,18 @@ class EarlyFlushes:
 
     def __init__(self) -> None:
         self._unflushed = 0
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._error: BaseException | None = None
 
     def note(self, file: io.FileIO, nbytes: int) -> None:
         self._unflushed += nbytes
-        if self._unflushed < _FLUSH_BYTES or (self._thread and self._thread.is_alive()):
+        if self._unflushed < _FLUSH_BYTES or (self._thread and self._thread.running):
             return
         self.finish()
         self._unflushed = 0
         own = io.FileIO(os.dup(file.fileno()), "w")  # The caller may close its own meanwhile.
-        self._thread = threading.Thread(target=self._flush, args=(own,), name="tsckpt-flush", daemon=True)
-        try:
-            self._thread.start()
-        except RuntimeError:  # At interpreter exit, or out of threads.
+        self._thread = Thread(partial(self._flush, own), "tsckpt-flush")
+        if not self._thread.start():
             own.close()
 
     def _flush(self, file: io.FileIO) -> None:
@@ -50,7 +49,7 @@ class EarlyFlushes:
             raise self._error
 
     def close(self) -> None:
-        if self._thread and self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread:
             self._thread.join()
 
 

@@ -10,10 +10,11 @@ from typing import Any, Protocol, TypeVar
 from ..distributed.collective import load_sharded
 from ..distributed.group import Group
 from ..reading.load import load
+from ..writing.pending import SaveQueue
 from ..writing.session import SaveReport
-from .background import Lane, PendingSave
 from .retention import Best
 from .run import Run
+from .snapshot import BufferPool
 from .step_files import read_through
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Crew:
     size = 1
 
     def __init__(self) -> None:
-        self._lane = Lane()
+        self._queue, self._pool = SaveQueue(), BufferPool()
 
     def take(self, run: Run, options: Mapping[str, Any]) -> None:
         """`options` are those of `save`."""
@@ -71,19 +72,26 @@ class Crew:
         """Finish the save in flight, or raise its error. Without `block`, only if that takes no waiting for it."""
         if self.run.writing:
             self.run.folder.lock.check_process()
-            self._lane.settle(block)
+            self._queue.settle(block)
+            if not self.is_saving:
+                self.run.recover()
 
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
         run, check = self.run, self._read_through
         event = run.admit(request, sharded=False)
         if not background:
             return run.writer.write(state, event, check, started, None)
-        snapshot = self._lane.buffers.capture(state, self._threads)
+        pool, buffers = self._pool, self._pool.take()
+        snapshot = buffers.capture(state, self._threads)
         stalled = time.perf_counter() - started
+
         # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
-        self._lane.pending = PendingSave(
-            lambda: run.writer.write(snapshot, event, check, started, stalled), f"step {event['step']}"
-        )
+        def write() -> SaveReport:
+            report = run.writer.write(snapshot, event, check, started, stalled)
+            pool.give_back(buffers)
+            return report
+
+        self._queue.start(write, f"step {event['step']}")
         return None
 
     def load(self, step: int | None, into: Any, options: Mapping[str, Any]) -> Any:
@@ -103,12 +111,12 @@ class Crew:
     def finish(self, in_step: bool) -> None:
         """Before `release`. `in_step` is false if the other ranks may be somewhere else in the program."""
         if self.run.writing and self.run.folder.lock.is_ours:
-            self.settle(block=True)
+            self._queue.settle()
 
     @property
     def is_saving(self) -> bool:
-        return self._lane.pending is not None
+        return self._queue.is_saving
 
     def release(self) -> None:
-        self._lane = Lane()
+        self._pool = BufferPool()
         self.run.close()

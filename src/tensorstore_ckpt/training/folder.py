@@ -80,6 +80,10 @@ class RunFolder:
         finally:
             self.lock.release()
 
+    def renew_guard(self) -> None:
+        """An interrupt at the very end of a `with` block can keep it from letting go."""
+        self.guard = threading.RLock()
+
     def scan(self) -> list[dict[str, Any]]:
         """Learn everything from the disk, and change nothing there. If it fails, the steps are as they were.
 

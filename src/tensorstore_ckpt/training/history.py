@@ -71,8 +71,8 @@ class History:
         if afresh:
             self.records, self._seen = {}, {}
         for name, text in texts.items():
-            self._seen[name] = starts[name] + len(text), starts[name] + text.rfind(b"\n") + 1
             self._take(text)
+            self._seen[name] = starts[name] + len(text), starts[name] + text.rfind(b"\n") + 1
         self._last_part = next(reversed(sizes), None)
 
     def _only_grew(self, sizes: dict[str, int]) -> bool:
@@ -94,7 +94,7 @@ class History:
                 return bytes(requests.get(path)[0][start:])
             with open(path, "rb") as file:
                 file.seek(start)
-                return file.read()
+                return file.read(max(0, os.fstat(file.fileno()).st_size - start))
         return b""
 
     def _take(self, text: bytes) -> None:
@@ -170,8 +170,11 @@ class BucketHistory(History):
         self._written, self._waiting = text, bytearray()
 
     def close(self) -> None:
-        if self._waiting:
-            self._flush()
+        try:
+            if self._waiting:
+                self._flush()
+        finally:
+            self._waiting = bytearray()  # The lock goes next, so there is no second try.
 
 
 def _unshared(path: str) -> str:

@@ -80,10 +80,10 @@ class FileLock(WriterLock):
         warnings.warn(message, CheckpointWarning, stacklevel=4)
 
     def release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
+        if self._descriptor is not None:
             with contextlib.suppress(OSError):
-                _set_lock(descriptor.fd, False)
+                _set_lock(self._descriptor.fd, False)
+        self._descriptor = None
 
 
 def _drop_inherited() -> None:

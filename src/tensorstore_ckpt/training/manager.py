@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from types import EllipsisType
+from types import EllipsisType, FrameType
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
@@ -144,6 +145,7 @@ class CheckpointManager:
             self._epoch = optional_number(epoch, "epoch")
             return self._schedule.is_due(whole_number(step, "step", 0), self._epoch) or self._preempted()
 
+        self._refuse_reentry("should_save")
         self._enter(block=False, writing=True)
         ranks_may_differ = self._schedule.goes_by_time or self._preemption is not None
         return self._crew.anywhere("should_save", is_due) if ranks_may_differ else is_due()
@@ -161,6 +163,7 @@ class CheckpointManager:
 
         In the background it returns None, once the state is copied.
         """
+        self._refuse_reentry("save")
         started, preempted = time.perf_counter(), self._preempted()
         step, numbers, epoch, own = self._crew.agree(
             "save", lambda: (*checked_entry(step, metrics, epoch), checked_metadata(metadata))
@@ -170,7 +173,8 @@ class CheckpointManager:
         if self._preemption is not None:
             preempted = self._crew.anywhere("save", lambda: preempted)
         request = {"step": step, "epoch": epoch, "metadata": self._metadata | own, "metrics": numbers}
-        report = self._crew.save(state, request, started, self._background and not preempted)
+        with self._run.changing():
+            report = self._crew.save(state, request, started, self._background and not preempted)
         self._should_stop |= preempted
         self._schedule.restart(step, epoch)
         self._warn(stacklevel=3)
@@ -178,16 +182,19 @@ class CheckpointManager:
 
     def record(self, step: int, metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
         """Add metrics to the history, with no save. Those of a saved step count for `keep_best`."""
+        self._refuse_reentry("record")
         entry = self._crew.agree("record", lambda: checked_entry(step, metrics, epoch))
         self._enter(block=False, writing=True)
         latest = self._crew.standing.latest
-        self._crew.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
+        with self._run.changing():
+            self._crew.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
 
     def load(self, step: int | None = None, *, into: Any = None, **options: Any) -> Any:
         """The state of a step, by default of the newest that is whole. `options` are those of `load`.
 
         `into` is a state, perhaps of DTensors, to fill in place. Its options are strict, prefix, base and threads.
         """
+        self._refuse_reentry("load")
         step, given = self._crew.agree(
             "load",
             lambda: (optional_number(step, "step"), checked_load_options(options, step is None, into is not None)),
@@ -195,7 +202,8 @@ class CheckpointManager:
         self._enter()
         latest = self._crew.standing.latest
         try:
-            return self._crew.load(step, into, given)
+            with self._run.changing():
+                return self._crew.load(step, into, given)
         finally:
             if self._crew.standing.latest != latest:
                 self._restart_schedule()
@@ -203,14 +211,17 @@ class CheckpointManager:
 
     def rewind(self, step: int) -> None:
         """Delete every step after this one, and their history. It deletes nothing unless `step` loads."""
+        self._refuse_reentry("rewind")
         (step,) = self._crew.agree("rewind", lambda: (whole_number(step, "step", 0),))
         self._enter(writing=True)
-        self._crew.lead(lambda: self._run.rewind(step, self._crew.check))
+        with self._run.changing():
+            self._crew.lead(lambda: self._run.rewind(step, self._crew.check))
         self._restart_schedule()
         self._warn(stacklevel=3)
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise its error."""
+        self._refuse_reentry("wait")
         self._crew.agree("wait", lambda: (None,))
         self._enter()
         self._crew.lead(self._run.refresh)
@@ -230,8 +241,8 @@ class CheckpointManager:
         return f"<CheckpointManager {self._folder.names.directory!r}, {state}>"
 
     def _close(self, in_step: bool) -> None:
-        if self._closed:
-            return
+        """It is safe to repeat, and so finishes a call that was interrupted."""
+        self._refuse_reentry("close")
         try:
             self._crew.finish(in_step)
             self._warn(stacklevel=4)
@@ -247,6 +258,26 @@ class CheckpointManager:
         if hasattr(self._crew, "run"):
             self._crew.release()
 
+    def _is_reentered(self) -> bool:
+        """Whether this call comes from a signal handler or a callback, in the middle of another call of this manager.
+
+        The stack tells. A flag would stay set if Ctrl-C came just before it is cleared.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_globals is globals():
+            frame = frame.f_back
+        while frame is not None and not (frame.f_globals is globals() and frame.f_locals.get("self") is self):
+            frame = frame.f_back
+        return frame is not None
+
+    def _refuse_reentry(self, method: str) -> None:
+        if self._is_reentered():
+            raise UsageError(
+                f"Cannot call {method}() from a signal handler or a callback while this thread is in another call of "
+                "the manager. To save on preemption, open the run with handle_sigterm=True, or have the handler set a "
+                "flag and save from the loop."
+            )
+
     def _enter(self, block: bool = True, writing: bool = False) -> None:
         """Every method starts here, so that no error of a background save goes unseen."""
         if writing and (self._closed or self._readonly):
@@ -256,8 +287,9 @@ class CheckpointManager:
         self._warn(stacklevel=4)
 
     def _look(self, details: bool = False) -> Standing:
-        self._crew.look(details)
-        self._warn(stacklevel=4)
+        if not self._is_reentered():
+            self._crew.look(details)
+            self._warn(stacklevel=4)
         return self._crew.standing
 
     def _warn(self, stacklevel: int) -> None:

@@ -27,6 +27,7 @@ from .retention import Best
 from .room import check_room
 from .run import Run
 from .sharded_save import ShardedSave
+from .snapshot import Buffers
 from .step_writer import Draft
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class _Flight(NamedTuple):
     started: float
     # None unless it is in the background.
     stalled: float | None
+    buffers: Buffers
 
 
 class RankCrew(Crew):
@@ -179,10 +181,12 @@ class RankCrew(Crew):
         return states[0]
 
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
+        buffers = self._pool.take() if background else Buffers()
+
         def stage() -> tuple[None, Share]:
             share = Share(state)
             if background:
-                share.stage(partial(self._lane.buffers.capture, threads=self._threads))
+                share.stage(partial(buffers.capture, threads=self._threads))
             return None, share
 
         def begin() -> int | None:
@@ -191,7 +195,7 @@ class RankCrew(Crew):
 
         share, step = self.agree("save", stage)[1], request["step"]
         base = self.lead(begin, changes_steps=False)
-        flight = _Flight(self._start(share, step, base, background), share, step, base, started, None)
+        flight = _Flight(self._start(share, step, base, background), share, step, base, started, None, buffers)
         if not background:
             return self._land(flight)
         self._flight = flight._replace(stalled=time.perf_counter() - started)
@@ -206,6 +210,7 @@ class RankCrew(Crew):
     def settle(self, block: bool) -> None:
         flight = self._flight
         if flight is None:
+            self.run.recover()
             return
         resumed = time.perf_counter()
         busy = self.anywhere("a call that waits" if block else "should_save or record", flight.save.is_writing)
@@ -213,7 +218,9 @@ class RankCrew(Crew):
             flight.save.wait()  # Ctrl-C leaves it in flight.
             self._flight = None
             try:
-                self._land(flight, resumed)
+                with self.run.changing():
+                    self._land(flight, resumed)
+                self._pool.give_back(flight.buffers)
             except CheckpointError as error:
                 error.add_note(f"This is the error of the background save of step {flight.step}.")
                 raise

@@ -52,6 +52,6 @@ def check_room(folder: RunFolder, step: int) -> None:
 
 def _occupied(step: int, path: str) -> UsageError:
     return UsageError(
-        f"Cannot save step {step}: {path!r} exists and is no step of this run. Move it away, or if an earlier writer "
-        "has just saved it, open the run again."
+        f"Cannot save step {step}: {path!r} exists, and this manager does not know it as a step. Open the run "
+        "again. If the step is still not among its steps, the file is no step of this run: move it away."
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,7 @@ class Run:
         """`keep` has the fields of the policy that the caller gave. `base` is outside the run."""
         self.folder, self.base, self._keep = folder, base, keep
         self.writer = StepWriter(folder, replace(Policy(keep_last=5), **keep), delta, options)
-        self.writing = self._was_opened = self._resumed = False
+        self.writing = self._was_opened = self._resumed = self._cut_short = False
 
     def open(self, check: Reader[None]) -> None:
         folder = self.folder
@@ -54,6 +55,22 @@ class Run:
     def close(self) -> None:
         self.writing = False
         self.folder.release()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """A call that ends early, at any line, leaves the folder as a crash would. `recover` then reads it anew."""
+        try:
+            yield
+        except BaseException:
+            self._cut_short = True
+            raise
+
+    def recover(self) -> None:
+        """No save may be running."""
+        if self._cut_short and self.writing:
+            self.folder.renew_guard()
+            self.folder.scan()
+            self._cut_short = False
 
     def refresh(self) -> None:
         if not self.writing:
@@ -131,13 +148,14 @@ class Run:
         folder = self.folder
         folder.scan()
         read_step_with(check, folder, step, self.base)
-        try:
-            folder.delete([later for later in folder.files if later > step])
-            places.flush_folder(folder.names.directory)
-        finally:
-            folder.scan()
+        # If this is cut short, the next step drops the history of those that were deleted.
+        resumed, self._resumed = self._resumed, False
+        folder.delete([later for later in folder.files if later > step])
+        places.flush_folder(folder.names.directory)
+        folder.scan()
         self.writer.warnings += set_aside(folder, {n: error for n, error in folder.broken.items() if n > step})
         folder.history.roll_back(step)
+        self._resumed = resumed
 
     def _resume_before(self, step: int) -> None:
         """If the first new step of this writer is one that the history has passed, the run has gone back."""

@@ -12,8 +12,8 @@ from typing import Any
 from ..distributed.collective import SaveSteps
 from ..distributed.group import Group
 from ..distributed.share import Share
+from ..writing.pending import SaveQueue
 from ..writing.session import SaveReport
-from .background import PendingSave
 
 
 class ShardedSave:
@@ -32,18 +32,17 @@ class ShardedSave:
         self.complaints: list[str] = []
         self.base_complaints: list[str] = []
         write: Any = partial(self._steps.write, group.exchange(self._steps.offer, self._steps.plan))
-        self._pending = PendingSave(write, repr(path)) if background else None
-        self._written = self._pending.result if self._pending else write
+        self._queue = SaveQueue()
+        self._written = self._queue.start(write, repr(path)).result if background else write
         self._lament = weakref.finalize(self, _tell_of_loss, str(path), os.getpid())
         if not background:
             self._lament.detach()
 
     def is_writing(self) -> bool:
-        return self._pending is not None and not self._pending.done()
+        return self._queue.is_saving
 
     def wait(self) -> None:
-        if self._pending is not None:
-            self._pending._finished.wait()
+        self._queue.wait()
 
     def commit(self, last_check: Callable[[], None]) -> SaveReport:
         """The first rank runs `last_check` just before the index is written."""

@@ -87,6 +87,25 @@ class Buffers:
         return framework_named("torch").capture(self._buffers[key]).arrays
 
 
+class BufferPool:
+    """Buffers belong to one save, from `take` until that save itself gives them back.
+
+    One that is interrupted never does, and the next save makes new ones.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[Buffers] = []
+
+    def take(self) -> Buffers:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return Buffers()
+
+    def give_back(self, buffers: Buffers) -> None:
+        self._free = [buffers]
+
+
 def _can_be_pinned(data: TensorData, owner: Any) -> bool:
     return data.kind.encoding is None and getattr(owner, "is_cuda", False) and data.nbytes > 0
 

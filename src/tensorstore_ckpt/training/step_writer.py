@@ -131,7 +131,7 @@ class StepWriter:
         session = new_session(names.path(draft.event["step"]), self.metadata_of(draft), options, kind)
         try:
             report = session.save(state)
-        except BaseException:
+        except Exception:
             with contextlib.suppress(CheckpointError):
                 self._folder.scan()  # The file may be there all the same, and need its base.
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import time
@@ -26,12 +25,13 @@ from ..reading.live import LiveSource
 from ..rules import RuleList, Rules
 from ..sources.base import Source
 from ..storage.places import StorageOptions, with_options
-from . import in_flight, small_tensors
+from . import small_tensors
 from .catalog import Catalog
 from .choices import Chooser
 from .delta import Base
 from .encoder import ArrayPlan
 from .guard import protect_source
+from .pending import wait_before_writing
 from .pipeline import Pipeline
 from .small_tensors import SmallChoices, SmallRun
 from .target import Target, container_for
@@ -104,7 +104,7 @@ class Session:
         self.path = self._container.path
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
-        in_flight.wait_before_writing(self.path, base is not None)
+        wait_before_writing(self.path, base is not None)
         self._base = None if base is None else Base(base, self._container.path, storage_options)
 
     def protect(self, source: LiveSource) -> None:
@@ -197,14 +197,19 @@ class Session:
 
     def save(self, state: Any) -> SaveReport:
         """Write and commit a whole state, then close."""
-        with contextlib.closing(self):
+        try:
             source = LiveSource(state)
             self.protect(source)
             plans = self.plan(source)
             self.begin(sum([plan.nbytes for plan in plans]))
             for plan in plans:
                 self.write(plan)
-            return self.commit(source.node)
+            report = self.commit(source.node)
+            self.close()  # Not in a `finally`, so that it is done again if Ctrl-C cuts it short.
+        except BaseException:
+            self.close()
+            raise
+        return report
 
     def warn(self, report: SaveReport, about_base: bool = True) -> None:
         """Tell the caller's caller of options that had little or no effect."""

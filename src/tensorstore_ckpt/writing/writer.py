@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
@@ -63,14 +62,16 @@ class Writer:
         self._nodes: dict[str, Any] = {}
         self._tensors: dict[str, Keys] = {}
         self._lock = threading.RLock()
-        self._aborted = False
+        self._aborted = self._in_change = False
+        self._failure = "failed or was aborted, and committed nothing"
         self._unfinished = weakref.finalize(self, _drop, self._session, os.getpid())
-        with self._ending_on_error():
-            self._session.begin()
+        self._change(self._session.begin)
 
     def add(self, name: str, value: Any) -> None:
         """Write a tensor, or anything else that `save` takes. Its memory may be reused as soon as this returns."""
-        with self._adding(name) as key:
+        self._session.check_process()
+        with self._lock:
+            key = self._new_key(name)
             source = LiveSource(value, (key,), len(self._tensors))
             self._check_names(source.keys)
             self._session.protect(source)
@@ -78,7 +79,8 @@ class Writer:
             arrays = [array for plan in plans if isinstance(plan, TensorPlan) for array in plan.arrays]
             live_base = any(array.base is not None and array.base.mutable for array in arrays)
             copy = not live_base and sum(plan.nbytes for plan in plans) <= _COPY_BYTES
-            with self._ending_on_error():
+
+            def write() -> None:
                 for plan in plans:
                     self._session.write(plan, copy)
                 if not copy:
@@ -86,17 +88,24 @@ class Writer:
                 self._tensors |= source.keys
                 self._nodes[key] = source.node
 
+            self._change(write)
+
     def tie(self, name: str, original: str) -> None:
         """Give a second name to the tensor that was added as `original`."""
-        with self._adding(name) as key:
+        self._session.check_process()
+        with self._lock:
+            key = self._new_key(name)
             if original not in self._tensors:
                 hint = suggestion(str(original), self._tensors, "Add it first.")
                 raise MissingNameError(f"Cannot tie {name!r} to {original!r}, which has not been added. {hint}")
             self._check_names({key: (key,)})
-            with self._ending_on_error():
+
+            def write() -> None:
                 self._session.tie(key, original)
                 self._nodes[key] = {"$tensor": len(self._tensors)}
                 self._tensors[key] = (key,)
+
+            self._change(write)
 
     def close(self) -> SaveReport:
         """Commit the checkpoint."""
@@ -104,12 +113,16 @@ class Writer:
         with self._lock:
             if self.report is None:
                 self._check_open()
-                try:
-                    self.report = self._session.commit(TreeEncoder("state").mapping(list(self._nodes.items())))
-                finally:
-                    self._end()
+                self._change(self._commit)
+                assert self.report is not None
                 self._session.warn(self.report)
             return self.report
+
+    def _commit(self) -> None:
+        self._session.drain()
+        self._failure = "failed in its commit, so its path has either the old checkpoint or the new one"
+        self.report = self._session.commit(TreeEncoder("state").mapping(list(self._nodes.items())))
+        self._end()
 
     def abort(self) -> None:
         """Remove what was written."""
@@ -126,33 +139,36 @@ class Writer:
             self._end()
 
     def _end(self) -> None:
-        if self._unfinished.detach():
-            self._session.close()
+        self._unfinished.detach()
+        self._session.close()
 
-    @contextlib.contextmanager
-    def _adding(self, name: str) -> Iterator[str]:
-        self._session.check_process()
-        with self._lock:
-            self._check_open()
-            if not isinstance(name, str):
-                raise UsageError(f"A name must be a string, not a {type(name).__name__}. The name comes first.")
-            if name in self._nodes:
-                raise UsageError(f"{name!r} has been added already. Choose another name.")
-            yield key_text(name)
+    def _new_key(self, name: str) -> str:
+        self._check_open()
+        if not isinstance(name, str):
+            raise UsageError(f"A name must be a string, not a {type(name).__name__}. The name comes first.")
+        if name in self._nodes:
+            raise UsageError(f"{name!r} has been added already. Choose another name.")
+        return key_text(name)
 
-    @contextlib.contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
+    def _change(self, write: Callable[[], None]) -> None:
         """After a failed write nothing may be committed, even if the caller swallows the error."""
         try:
-            yield
+            self._in_change = True
+            write()
+            self._in_change = False
         except BaseException:
             self._end()
             raise
 
     def _check_open(self) -> None:
         if not self._unfinished.alive:
-            state = "is committed" if self.report else "failed or was aborted, and committed nothing"
+            state = "is committed" if self.report else self._failure
             raise UsageError(f"This Writer {state}. Start a new one.")
+        if self._in_change:
+            raise UsageError(
+                "This Writer is in the middle of a write, so a signal handler or a callback cannot use it. "
+                "Have that set a flag instead."
+            )
 
     def _check_names(self, new: Mapping[str, Keys]) -> None:
         for name, keys in new.items():

@@ -1,0 +1,179 @@
+"""Saves on other threads: their order, their errors, and the interpreter's exit.
+
+Ctrl-C, or a signal handler that saves, may come between any two lines of the caller's thread. So that thread takes no
+lock here, and notes a save before it starts it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from ..errors import UsageError
+from ..parallel import Thread
+from ..storage import places
+
+if TYPE_CHECKING:
+    from .session import SaveReport
+
+# Every save that is running, or whose error nobody has seen.
+_unsettled: set[PendingSave] = set()
+_exiting = False
+
+
+class PendingSave:
+    """A save that runs in the background. Get one from `save_async`."""
+
+    def __init__(self, write: Callable[[], SaveReport], label: str, target: str | None) -> None:
+        self._label, self._target = label, target
+        self._pid = os.getpid()
+        self._error: BaseException | None = None
+        self._thread = Thread(partial(self._run, write), "tsckpt-save", daemon=False)
+
+    def _run(self, write: Callable[[], SaveReport]) -> None:
+        try:
+            self._report = write()
+            _unsettled.discard(self)
+        except BaseException as error:
+            error.add_note(f"This is the error of the background save of {self._label}.")
+            self._error = error
+            if _exiting:
+                self._print_unseen_error()
+
+    def _print_unseen_error(self) -> None:
+        if self._error is not None and self in _unsettled:
+            _unsettled.discard(self)
+            _tell(f"the background save of {self._label} FAILED, and is lost.")
+            traceback.print_exception(self._error)
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return self._thread.ended
+
+    def result(self, timeout: float | None = None) -> SaveReport:
+        """Wait until the checkpoint is on the disk. Raises the save's error, or `TimeoutError` if it still runs."""
+        if not self.done() and os.getpid() != self._pid:
+            raise UsageError("A forked process cannot wait for its parent's save. Wait before you fork.")
+        if not self._thread.join(timeout):
+            raise TimeoutError(f"The save of {self._label} is still running.")
+        _unsettled.discard(self)
+        if self._error is not None:
+            raise self._error
+        return self._report
+
+
+class SaveQueue:
+    """Saves that run one after another. There are several only if threads or signal handlers save at the same time."""
+
+    def __init__(self) -> None:
+        self._saves: list[PendingSave] = []
+
+    @property
+    def is_saving(self) -> bool:
+        return any(save._thread.running for save in self._saves)
+
+    def start(self, write: Callable[[], SaveReport], label: str, target: str | None = None) -> PendingSave:
+        """`target` is the real path that it writes, if other saves must not overtake it there."""
+        earlier = list(self._saves)
+
+        def write_in_turn() -> SaveReport:
+            for other in earlier:
+                other._thread.join()
+            return write()
+
+        save = PendingSave(write_in_turn, label, target)
+        self._saves.append(save)
+        _unsettled.add(save)
+        # Once the interpreter is exiting, nothing would wait for a new thread.
+        if not _exiting and threading.main_thread().is_alive() and save._thread.start():
+            return save
+        save._thread.join()
+        _unsettled.discard(save)
+        save._report = write_in_turn()
+        return save
+
+    def wait(self) -> None:
+        for save in list(self._saves):
+            save._thread.join()
+
+    def settle(self, block: bool = True) -> None:
+        """Wait for the saves, and raise an error that the caller has not seen. Without `block`, do only the latter."""
+        for save in list(self._saves):
+            if block or not save._thread.running:
+                save._thread.join()
+                if save._error is not None and save in _unsettled:
+                    save.result()
+                _unsettled.discard(save)
+                with contextlib.suppress(ValueError):  # A signal handler has just done it.
+                    self._saves.remove(save)
+
+
+def wait_before_writing(target: str | None, has_base: bool) -> None:
+    """Wait for a save to the same place. With a base, for any: it may be replacing a link of the chain."""
+    for save in list(_unsettled):
+        if save._target and (has_base or (target and places.real(target) == save._target)):
+            save._thread.join()
+
+
+def _tell(message: str) -> None:
+    print(f"tensorstore_ckpt: {message}", file=sys.stderr, flush=True)
+
+
+def _running() -> list[PendingSave]:
+    return [save for save in list(_unsettled) if save._thread.running]
+
+
+def _begin_exit() -> None:
+    global _exiting
+    _exiting = True
+    for save in list(_unsettled):
+        save._print_unseen_error()
+    if _running() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        with contextlib.suppress(ValueError):  # Not on the main thread.
+            signal.signal(signal.SIGINT, partial(_ctrl_c_at_exit, False))
+
+
+def _ctrl_c_at_exit(repeated: bool, number: int, frame: FrameType | None) -> None:
+    """The first is answered, the second cancels the saves, and the third is Python's own."""
+    saves = _running()
+    if not saves:
+        raise KeyboardInterrupt
+    labels = " and ".join(save._label for save in saves)
+    signal.signal(number, signal.default_int_handler if repeated else partial(_ctrl_c_at_exit, True))
+    if not repeated:
+        _tell(f"finishing the background save of {labels}. Press Ctrl-C again to give it up.")
+        return
+    _tell(f"giving up the background save of {labels}. It is lost, unless its commit had begun.")
+    for save in saves:
+        save._thread.cancelled = True
+
+
+def _finish_exit() -> None:
+    """For when Ctrl-C has ended the interpreter's own wait for threads."""
+    _begin_exit()
+    for save in _running():
+        if not save._thread.cancelled:
+            save._thread.join()
+
+
+def _forget_parent() -> None:
+    global _exiting
+    _exiting = False
+    _unsettled.clear()
+
+
+# The only hook that runs before the wait for threads. Unlike `atexit`, it also runs in the children of multiprocessing.
+with contextlib.suppress(RuntimeError):  # The exit has begun.
+    threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
+atexit.register(_finish_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,130 @@
+"""Real signals: Ctrl-C at exit, and handlers that save. tools/trust/interrupts.py has the interrupt at every line."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+
+import numpy as np
+import pytest
+
+import tensorstore_ckpt as tc
+from support import assert_same, weights
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+
+# The save goes on at each line of input, and says when the interpreter has begun to wait for it.
+_EXITING = """
+    import multiprocessing, os, signal, sys, threading
+    import numpy as np, tensorstore_ckpt as tc
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    def progress(done, total):
+        if done < total:
+            threading.main_thread().join()
+            print(os.getpid(), flush=True)
+            os.read(0, 1)
+    def train():
+        state = [np.ones(9), np.ones(9)]
+        if "manager" in sys.argv:
+            tc.CheckpointManager(".", background=True, progress=progress).save(1, state)
+        else:
+            tc.save_async(state, "step-00000001.tsckpt", progress=progress)
+    if "child" in sys.argv:
+        child = multiprocessing.get_context("fork").Process(target=train)
+        child.start(), child.join()
+    else:
+        train()
+"""
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.parametrize("who", ["save_async", "manager", "child"])
+def test_ctrl_c_at_exit_keeps_the_save_and_a_second_gives_it_up(tmp_path, who, presses):
+    command, pipe = [sys.executable, "-c", textwrap.dedent(_EXITING), who], subprocess.PIPE
+    with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        pid = int(process.stdout.readline())
+        for answer in ("finishing the background save", "giving up the background save")[:presses]:
+            os.kill(pid, signal.SIGINT)
+            assert answer in process.stderr.readline()
+        printed = process.communicate("\n", timeout=120)[1]
+    assert not list(tmp_path.glob(".*.tmp"))
+    if presses == 1:
+        assert_same(tc.load(tmp_path / "step-00000001.tsckpt"), [np.ones(9), np.ones(9)])
+    else:
+        assert "FAILED, and is lost" in printed
+        assert not list(tmp_path.glob("*.tsckpt"))
+
+
+@pytest.fixture
+def on_signal():
+    """Installs a handler, and returns what sends its signal."""
+    before = signal.getsignal(signal.SIGUSR1)
+
+    def install(handler):
+        signal.signal(signal.SIGUSR1, lambda *_: handler())
+        return lambda *_: signal.raise_signal(signal.SIGUSR1)
+
+    yield install
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_save_that_started_as_ctrl_c_came_keeps_its_own_values(tmp_path, monkeypatch):
+    start, begun, go_on = threading.Thread.start, threading.Event(), threading.Event()
+
+    def interrupted(thread):
+        start(thread)
+        begun.wait(60)
+        raise KeyboardInterrupt
+
+    state = [np.ones(9), np.ones(9)]
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tc.save_async(state, tmp_path / "1", progress=lambda *_: (begun.set(), go_on.wait(60)))
+    state[1][...] = 2
+    threading.Timer(0.2, go_on.set).start()
+    tc.save_async(state, tmp_path / "2").result()
+    assert [tc.load(tmp_path / name)[1][0] for name in "12"] == [1, 2]
+
+
+def test_a_handler_can_save_in_the_middle_of_save_async(tmp_path, on_signal):
+    class Signalling(dict):
+        def items(self):
+            send()
+            return super().items()
+
+    send = on_signal(lambda: tc.save_async([weights(9)], tmp_path / "last").result())
+    tc.save_async(Signalling(w=np.ones(9)), tmp_path / "loop").result()
+    assert_same((tc.load(tmp_path / "last"), tc.load(tmp_path / "loop")["w"]), ([weights(9)], np.ones(9)))
+
+
+@pytest.mark.parametrize(
+    "call", [lambda run: run.save(2, {}), lambda run: run.rewind(1), lambda run: run.wait(), lambda run: run.close()]
+)
+def test_a_handler_in_the_middle_of_a_manager_call_is_pointed_to_handle_sigterm(tmp_path, on_signal, call):
+    seen = []
+
+    def handler():
+        with pytest.raises(tc.UsageError, match="handle_sigterm=True"):
+            call(run)
+        seen.append(run.steps)
+
+    with tc.CheckpointManager(tmp_path, progress=on_signal(handler)) as run:
+        run.save(1, [np.ones(9)])
+    assert (seen, run.steps) == ([[]], [1])
+
+
+def test_a_handler_between_calls_saves(tmp_path, on_signal):
+    with tc.CheckpointManager(tmp_path, background=True) as run:
+        run.save(1, [np.ones(9)])
+        on_signal(lambda: (run.save(2, [weights(9)]), run.wait()))()
+        assert_same(tc.load(run.path(2)), [weights(9)])
+
+
+def test_a_handler_cannot_commit_half_of_a_writers_tensor(tmp_path, on_signal):
+    writer = tc.Writer(tmp_path / "a", progress=on_signal(lambda: writer.close()))
+    with pytest.raises(tc.UsageError, match="middle of a write"):
+        writer.add("w", weights(3_000_000))
+    assert not list(tmp_path.iterdir())
