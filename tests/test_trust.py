@@ -51,6 +51,22 @@ def test_kills_find_a_save_that_is_not_atomic(campaign):
     assert "verify finds damage" in campaign("kills", sabotage)
 
 
+def test_interrupts(campaign):
+    assert campaign("interrupts")["points"] > 200
+
+
+def test_interrupts_find_a_snapshot_that_two_saves_share(campaign):
+    sabotage = """
+        import tools.trust.interrupts as module
+        from tensorstore_ckpt.training.snapshot import BufferPool, Buffers
+        from tensorstore_ckpt.writing.pending import SaveQueue
+        shared = Buffers()
+        BufferPool.take, SaveQueue.settle = lambda self: shared, lambda self: None
+        module.CASES = [case for case in module.CASES if case.name == "save_async"]
+    """
+    assert "has wrong values" in campaign("interrupts", sabotage)
+
+
 def test_system_calls(campaign):
     program("strace")
     totals = campaign("syscalls")

@@ -13,7 +13,7 @@ from pathlib import Path
 from .states import warm_up
 from .tally import Effort
 
-CAMPAIGNS = ("kills", "syscalls", "damage", "concurrency", "limits", "large", "fuzz")
+CAMPAIGNS = ("kills", "interrupts", "syscalls", "damage", "concurrency", "limits", "large", "fuzz")
 
 
 def main() -> None:
