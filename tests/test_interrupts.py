@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import pytest
 import tensorstore_ckpt as tc
 from support import assert_same, weights
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 # The save goes on at each line of input, and says when the interpreter has begun to wait for it.
 _EXITING = """
@@ -39,6 +41,14 @@ _EXITING = """
 """
 
 
+def _wait_until_asleep(pid):
+    """Python does not notice a signal that comes just as it starts to wait for a lock."""
+    threads = Path(f"/proc/{pid}/task")
+    for _ in range(2):
+        while any("State:\tS" not in (thread / "status").read_text() for thread in threads.iterdir()):
+            time.sleep(0.01)
+
+
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("who", ["save_async", "manager", "child"])
 def test_ctrl_c_at_exit_keeps_the_save_and_a_second_gives_it_up(tmp_path, who, presses):
@@ -46,6 +56,7 @@ def test_ctrl_c_at_exit_keeps_the_save_and_a_second_gives_it_up(tmp_path, who, p
     with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
         pid = int(process.stdout.readline())
         for answer in ("finishing the background save", "giving up the background save")[:presses]:
+            _wait_until_asleep(pid)
             os.kill(pid, signal.SIGINT)
             assert answer in process.stderr.readline()
         printed = process.communicate("\n", timeout=120)[1]

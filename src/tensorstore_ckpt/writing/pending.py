@@ -152,9 +152,9 @@ def _ctrl_c_at_exit(repeated: bool, number: int, frame: FrameType | None) -> Non
     if not repeated:
         _tell(f"finishing the background save of {labels}. Press Ctrl-C again to give it up.")
         return
-    _tell(f"giving up the background save of {labels}. It is lost, unless its commit had begun.")
     for save in saves:
         save._thread.cancelled = True
+    _tell(f"giving up the background save of {labels}. It is lost, unless its commit had begun.")
 
 
 def _finish_exit() -> None:
