@@ -143,7 +143,9 @@ def test_secrets_reach_the_server_and_no_message(web, url, status, error, tmp_pa
     options = {"client_options": {"default_headers": {"X-Token": "SECRET3"}}, "retry_config": {"max_retries": 0}}
     with tc.open(signed, storage_options=options) as checkpoint:
         shown = repr(checkpoint)
-    tc.save(STATE, tmp_path / "delta", base=signed, storage_options=options)
+    with pytest.warns(tc.CheckpointWarning, match="will need base=") as caught:
+        tc.save(STATE, tmp_path / "delta", base=signed, storage_options=options)
+    shown += str(caught[0].message)
     headers = {name.lower(): value for name, value in web.seen[0].headers.items()}
     assert (web.seen[0].path, headers["x-token"]) == ("/x.tsckpt?signature=SECRET2", "SECRET3")
     assert headers["authorization"] == "Basic bmFtZTpTRUNSRVQx"

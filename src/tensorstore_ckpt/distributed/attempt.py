@@ -36,9 +36,10 @@ class Attempt:
         self._folder, self._metadata, self._write_id = folder, metadata, new_write_id()
         check_target(folder)
         self._base: BaseReference | None = None
+        self._unfindable: list[str] = []
         if options.base is not None:
             with open_base(options) as opened, contextlib.closing(Base(opened, folder, None)) as base:
-                self._base = base.reference
+                self._base, self._unfindable = base.reference, base.unfindable()
         self._plan = Plan(offers, RuleList(options.rules), options.chunk_size)
         self.orders = self._plan.orders(self._write_id, self._base)
         # What the user should be warned of.
@@ -64,6 +65,7 @@ class Attempt:
         losses = {name: loss for report in written.values() for name, loss in report.losses.items()}
         raw, seconds = self._plan.raw_bytes, time.perf_counter() - self._start
         self.complaints += overflow_complaints(losses)
+        self.base_complaints += self._unfindable if same + residual else []
         if self._base and same + residual < _LITTLE * sum(report.raw_bytes for report in written.values()):
             self.base_complaints.append(
                 f"Only {(same + residual) / raw:.1%} of the bytes could use the base. A rank can use only the "

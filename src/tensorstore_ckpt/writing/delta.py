@@ -32,7 +32,7 @@ class Base:
     def __init__(self, argument: Any, target: str | None, storage_options: StorageOptions) -> None:
         """`target` is the real path that will be written, or None for a file object."""
         self._checkpoint = open_any(argument, "base", storage_options)
-        self._source = self._checkpoint._source
+        self._source, self._target = self._checkpoint._source, target
         # Tensors are matched by the names that `prefix` and `rename` give, and recorded by those in the file.
         self._shown = self._checkpoint._as_source()
         self._counterparts = Counterparts(self._shown)
@@ -100,7 +100,26 @@ class Base:
         self._examples.setdefault(reason, example)
 
     def complaints(self, used_bytes: int, raw_bytes: int) -> list[str]:
-        """Why the base was of little use, if it was."""
+        """Why the base was of little use, if it was, and whether a reader will fail to find it."""
+        return self._why_little_use(used_bytes, raw_bytes) + (self.unfindable() if used_bytes else [])
+
+    def unfindable(self) -> list[str]:
+        """A complaint if the base has a path or an address that the delta cannot record."""
+        address, target = self._source.address, self._target
+        if address is None or self.reference.hint is not None:
+            return []
+        if isinstance(address, Url):
+            cause = "a web address may be a secret"
+        elif target is None or isinstance(target, Url):
+            cause = "the base is on a disk, and the delta is not saved to a path on one"
+        else:
+            cause = "the path from the delta to it has a backslash, is not UTF-8 or leads to another drive"
+        return [
+            f"The delta does not record where its base {self._source.label!r} is, since {cause}. "
+            "Reading it will need base= (--base on the command line)."
+        ]
+
+    def _why_little_use(self, used_bytes: int, raw_bytes: int) -> list[str]:
         if used_bytes >= _LITTLE * raw_bytes:
             return []
         reasons = self._unmatched + Counter({"": raw_bytes - used_bytes - self._unmatched.total()})
@@ -122,12 +141,15 @@ def _holds_data(target: str) -> bool:
 def _hint(address: str | None, target: str | None) -> str | None:
     if address is None or address.startswith(hub.SCHEME):
         return address and str(address)
-    if isinstance(address, Url) and not (isinstance(target, Url) and target.root == address.root):
-        return str(address) if address.scheme in BUCKET_SCHEMES else None  # A web address may itself be a secret.
-    if target is None or isinstance(target, Url) != isinstance(address, Url):
-        return None
-    if isinstance(address, Url) and isinstance(target, Url):
-        address, target = f"/{address.key}", f"/{target.key}"
+    if not isinstance(address, Url):
+        return None if target is None or isinstance(target, Url) else _path_hint(address, target)
+    whole = str(address) if address.scheme in BUCKET_SCHEMES else None  # A web address may itself be a secret.
+    if isinstance(target, Url) and target.root == address.root:
+        return _path_hint(f"/{address.key}", f"/{target.key}") or whole
+    return whole
+
+
+def _path_hint(address: str, target: str) -> str | None:
     try:
         hint = os.path.relpath(address, os.path.dirname(target)).replace(os.sep, "/").encode().decode()
     except ValueError:  # On another drive, or with a name that is not text.
