@@ -22,7 +22,7 @@ def model(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
     safetensors.numpy.save_file(STATE, folder / "model.safetensors", {"format": "pt"})
-    for name, data in (FILES | {"modeling_x.py": b"", "training_args.bin": b"", "README.md": b""}).items():
+    for name, data in FILES.items():
         (folder / name).write_bytes(data)
     return folder
 
@@ -40,7 +40,10 @@ def index(model, tmp_path, format):
 
 def test_config_and_tokenizer_files_travel_with_the_weights(model, path, format):
     assert tc.open(model).metadata == {"format": "pt"}
-    tc.convert(model, path, metadata={"format": "pt"})
+    for name in ("modeling_x.py", "training_args.bin", "README.md"):
+        (model / name).touch()
+    with pytest.warns(tc.CheckpointWarning, match="leaves out 'README.md', 'modeling_x.py', 'training_args.bin' of"):
+        tc.convert(model, path, metadata={"format": "pt"})
     assert {name: zlib.decompress(data) for name, data in tc.open(path).metadata[KEY].items()} == FILES
     out = path.with_name("out")
     report = tc.convert(path, f"{out}/", format=format)
@@ -91,7 +94,7 @@ def test_replacing_a_folder_removes_only_the_old_weights(index, format):
     for name in ("notes.txt", "tokenizer.json", "model-00001-of-00009.safetensors", "flax_model.msgpack"):
         (out / name).write_text("mine")
         with pytest.raises(tc.UsageError, match=f"it holds '{name}'"):
-            tc.convert(tc.dumps(STATE, {KEY: dict.fromkeys(FILES, zlib.compress(b""))}), out, format=format)
+            tc.convert(tc.dumps(STATE, {KEY: dict.fromkeys(FILES, zlib.compress(b"{}"))}), out, format=format)
         (out / name).unlink()
     assert (out / "config.json").read_bytes() == FILES["config.json"]
 

@@ -21,7 +21,8 @@ from support import DISTILBERT, ROOT, SMOLLM, assert_same, hub_weights
 )
 def test_a_model_returns_bit_for_bit(container, path, bytes_read, repo, embedding, most):
     expected = safetensors.numpy.load_file(hub_weights(repo))
-    report = tc.convert(f"hf://{repo}", path)
+    with pytest.warns(tc.CheckpointWarning, match="The copy leaves out .*'README.md'"):
+        report = tc.convert(f"hf://{repo}", path)
     assert report.stored_bytes < most * report.raw_bytes
     loaded = tc.load(path)
     assert_same(sorted(loaded.items()), sorted(expected.items()))

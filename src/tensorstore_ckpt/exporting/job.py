@@ -140,7 +140,8 @@ class Job:
 
     def leave_out_model_files(self) -> None:
         if files := self.take_model_files():
-            self.warn(f"there is no place for {listed(list(files))}; a folder with format='safetensors' keeps them")
+            names = ", ".join(map(repr, files))
+            self.warn(f"there is no place for {names}; a folder with format='safetensors' keeps them")
 
     def leave_out_metadata(self) -> None:
         if keys := [str(key) for key in self.metadata if key != "format"]:  # That one describes a safetensors file.

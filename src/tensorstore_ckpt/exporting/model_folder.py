@@ -14,6 +14,7 @@ from ..storage import system
 from ..storage.commit import StagedDirectory
 from ..storage.files import LocalFile
 from .job import Entry, Job
+from .loadable import loadable_name
 
 
 def split_into_shards(entries: list[Entry], max_shard_size: int | None, keep_ties: bool) -> list[list[Entry]]:
@@ -55,6 +56,7 @@ def write_model_folder(
     write_shard: Callable[[list[Entry], str], None],
     files: dict[str, bytes],
 ) -> None:
+    weights_name = loadable_name(job, weights_name, files, len(shards))
     stem, suffix = os.path.splitext(weights_name)
     names = [weights_name]
     if len(shards) > 1:

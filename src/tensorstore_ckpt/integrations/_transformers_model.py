@@ -18,14 +18,13 @@ from ..format.dtypes import cast_target
 from ..format.grid import Shape
 from ..operations.convert import kept_metadata
 from ..reading.checkpoint import AnySource, Checkpoint, open
+from ..reading.live import LiveSource
 from ..reading.load import load
-from ..sources.model_files import FILES_KEY, pack_files, unpack_files
+from ..sources.model_files import FILES_KEY, pack_files, unpack_files, without_kernels
 from ..storage.places import StorageOptions
 from .fit import FitReport, compare
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
-# Each may name a kernel on the Hub, which transformers would download and run.
-_KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
 _OWN_OPTIONS = ("state_dict", "ignore_mismatched_sizes", "output_loading_info", "trust_remote_code", "torch_dtype")
 # transformers chooses files by these. Here it reads none, and would pass over them.
 _FILE_OPTIONS = ("revision", "subfolder", "variant", "gguf_file", "adapter_kwargs", "adapter_name")
@@ -112,8 +111,8 @@ def config_metadata(model: Any) -> dict[str, Any]:
 def _weights(whole: Checkpoint, prefix: str | None, mmap: bool) -> dict[str, Any]:
     if prefix is None and isinstance(whole.tree, Mapping) and isinstance(whole.tree.get("model"), Mapping):
         prefix = "model"
-    # With rename, the tree is flat and holds only tensors.
-    weights: dict[str, Any] = load(open(whole, "torch", prefix=prefix, rename=str), "torch", mmap=mmap)
+    tensors = LiveSource(dict(open(whole, "torch", prefix=prefix)))
+    weights: dict[str, Any] = load(Checkpoint(tensors, "torch"), "torch", mmap=mmap)
     return weights
 
 
@@ -164,9 +163,6 @@ def _saved_config(files: Mapping[str, bytes], model_class: Any, label: str) -> A
 
 
 def _parsed(files: Mapping[str, bytes], name: str, label: str) -> dict[str, Any]:
-    def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in settings.items() if not key.lstrip("_").startswith(_KERNEL_CHOICES)}
-
     try:
         settings = json.loads(files[name], object_hook=without_kernels)
     except (ValueError, RecursionError) as error:

@@ -13,8 +13,9 @@ from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, Usage
 from ..format.grid import Shape
 from ..frameworks.registry import framework_named
 from ..lossy.source import NEGLIGIBLE_UNDERFLOW
-from ..reading.checkpoint import AnySource, Checkpoint, Rename, open, open_whole
+from ..reading.checkpoint import AnySource, Checkpoint, open, open_whole
 from ..reading.load import load
+from ..reading.renaming import Rename
 from ..reading.tensor import Tensor
 from ..storage.urls import StorageOptions
 from .fit import FitReport, compare

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..errors import UsageError, check_options
+from ..errors import CheckpointWarning, UsageError, check_options
 from ..exporting.formats import Destination, destination_for, export
 from ..format.manifest import STEP_KEY
 from ..format.tree_json import encode_metadata
@@ -45,7 +46,8 @@ def convert(
 
     The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
     "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
-    What a format cannot hold is refused, or changed with a warning.
+    What a format cannot hold is refused, or changed with a warning. A warning also names the files of a folder that
+    the copy leaves out.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
     rule sets them. `prefix` and `select` pick a part, as in `load`. A delta becomes a full checkpoint, or with `base`
@@ -61,7 +63,7 @@ def convert(
     rules, in_place = RuleList(options.get("rules", ())), False
     options["rules"] = rules.rules
     with open(source, storage_options=storage_options) as whole:
-        reshaping = (prefix, select, options.get("chunk_size"), rules)
+        reshaping = (prefix, select, whole._view, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
             needed = _why_needed(whole, skip_damaged, any(reshaping) or options.get("base") is not None)
             in_place = protect_source(whole._source, places.resolve(target), destination is None, needed)
@@ -73,6 +75,8 @@ def convert(
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in whole.metadata:  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, whole.metadata[STEP_KEY])
+        for complaint in whole._source.left_out(_kept_names(metadata)):
+            warnings.warn(complaint, CheckpointWarning, stacklevel=2)
         if destination is None:
             return save(part, target, metadata, storage_options=storage_options, **options)
         return _export(part, destination, metadata, **options)
@@ -88,6 +92,11 @@ def kept_metadata(checkpoint: Checkpoint, replacement: Mapping[Any, Any] | None 
     if not metadata[FILES_KEY]:
         del metadata[FILES_KEY]
     return metadata
+
+
+def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
+    files = metadata.get(FILES_KEY)
+    return list(files) if isinstance(files, Mapping) else []
 
 
 def _export(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -23,9 +23,8 @@ from .live import LiveSource
 from .locations import Location, is_location
 from .narrowing import narrow
 from .opener import open_source
+from .renaming import Rename, renamed
 from .tensor import Tensor, recipe_for
-
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
 
 class Checkpoint(Mapping[str, Tensor], HoldsTree):
@@ -168,7 +167,7 @@ def open(
     """Open a checkpoint, with no read of tensor data.
 
     `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
-    `rename`, a function or a mapping of old names to new ones, is applied after it and makes the tree flat.
+    `rename`, a function or a mapping of old names to new ones, is applied after it. Plain values stay.
     `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
     With `cache_bytes`, up to that many bytes of decoded chunks are kept for later reads of tensors and slices.
     `storage_options` are for a remote `path` and remote bases.
@@ -183,7 +182,7 @@ def open(
     try:
         label = checkpoint._source.label
         tree = narrow(checkpoint._refs(), label, prefix)
-        checkpoint._view = [tree if rename is None else _renamed(tree, rename, label)]
+        checkpoint._view = [tree if rename is None else renamed(tree, rename, label)]
     except BaseException:
         checkpoint.close()
         raise
@@ -209,25 +208,6 @@ def open_any(source: Any, argument: str, storage_options: StorageOptions = None)
     if isinstance(source, Checkpoint) or is_location(source):
         return open(source, storage_options=storage_options)
     return Checkpoint(LiveSource(source, root=argument), "numpy")
-
-
-def _renamed(tree: Any, rename: Rename, label: str) -> dict[str, TensorRef]:
-    refs = {tensor_name(keys): ref for keys, ref in tensor_refs(tree)}
-    if isinstance(rename, Mapping):
-        for old in rename:
-            if old not in refs:
-                hint = suggestion(str(old), refs, "To change a part of each name, pass a function.")
-                raise MissingNameError(f"{label!r} has no tensor {old!r} to rename. {hint}")
-    elif not callable(rename):
-        raise UsageError(f"rename must be a function or a mapping of names, not {rename!r}.")
-    old_names: dict[str, str] = {}
-    for old in refs:
-        new = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
-        if not isinstance(new, str):
-            raise UsageError(f"rename turned {old!r} into {new!r}. It must give a string.")
-        if old_names.setdefault(new, old) != old:
-            raise UsageError(f"rename gives both {old_names[new]!r} and {old!r} the name {new!r}. Keep them apart.")
-    return {new: refs[old] for new, old in old_names.items()}
 
 
 def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[str] | None) -> Checkpoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import IO, TypeAlias
 
@@ -25,8 +26,10 @@ from ..errors import (
     suggestion,
 )
 from ..format.index import INDEX_NAME
+from ..format.paths import OWN_FOLDER
 from ..sources import hub, model_files, safetensors, shards
 from ..sources.base import Source
+from ..sources.folder_files import among, in_zarr
 from ..sources.foreign_source import ForeignSource
 from ..sources.zip_files import check_whole
 from ..storage import places
@@ -103,6 +106,8 @@ def _open_hub(address: Url) -> Source:
     source.address = weights.pinned
     if weights.whole_model and isinstance(source, ForeignSource):
         source.read_model_files = partial(hub.download_model_files, weights)
+    if weights.whole_model:
+        source.opened_folder = (Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
     return source
 
 
@@ -161,18 +166,24 @@ def _open_file(file: File, path: str | None) -> Source:
         raise
 
 
+def _open_our_directory(path: str) -> NativeSource:
+    if isinstance(path, Url):
+        return NativeSource(RemoteDirectoryReader(path))
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(ReplacedError):
+            return NativeSource(DirectoryReader(path))
+    return NativeSource(DirectoryReader(path))
+
+
 def _open_directory(path: str) -> Source:
+    folder = places.real(path)
     if is_ours(path):
-        if isinstance(path, Url):
-            return NativeSource(RemoteDirectoryReader(path))
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return NativeSource(DirectoryReader(path))
-            except ReplacedError:
-                pass
-        return NativeSource(DirectoryReader(path))
+        ours = _open_our_directory(path)
+        ours.opened_folder = (folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
+        return ours
     names = _names_in(path)
     if found := open_rank_folder(path, names):
+        found.opened_folder = (folder, _files_of(found, folder))
         return found
     if any(name in names for name in _ZARR_ROOTS):
         return _open_plain_zarr(path, path)
@@ -184,8 +195,13 @@ def _open_directory(path: str) -> Source:
     weights = places.join(path, weights)
     source = _open_file(places.open_file(weights), weights)
     if isinstance(source, ForeignSource):
-        source.read_model_files = partial(model_files.read_folder, places.real(path))
+        source.read_model_files = partial(model_files.read_folder, folder)
+    source.opened_folder = (folder, _files_of(source, folder, weights))
     return source
+
+
+def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]:
+    return among(folder, [*source.paths(), *index])
 
 
 def _names_in(folder: str) -> list[str]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
 from ..arrays.tensor_data import TensorData
 from ..caching import cached_property
-from ..errors import UnsupportedError, damaged
+from ..errors import CheckpointError, UnsupportedError, damaged
 from ..format.dtypes import NDArray
 from ..format.tree import TensorRef
+from .folder_files import files_in, others
 
 _Key = TypeVar("_Key")
 
@@ -27,6 +28,8 @@ class Source(ABC):
     address: str | None = None
     # A function and its arguments that open this version again in another process.
     reopen: tuple[Callable[..., Source], tuple[Any, ...]] | None = None
+    # Set if it was opened as a folder: the folder, and what tells whether a file in it is a part of the source.
+    opened_folder: tuple[str, Callable[[str], bool]] | None = None
 
     @abstractmethod
     def tensor(self, index: int) -> TensorData:
@@ -48,6 +51,21 @@ class Source(ABC):
     def paths(self) -> set[str]:
         """The local files and directories that the values come from, through any chain of bases."""
         return set()
+
+    def left_out(self, kept: Collection[str]) -> list[str]:
+        """Complaints that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
+        if self.opened_folder is None:
+            return []
+        folder, is_part = self.opened_folder
+        try:
+            names = others(files_in(folder), lambda name: name in kept or is_part(name))
+        except CheckpointError:
+            if self.id is not None:  # One of ours holds nothing else, unless someone has put it there.
+                return []
+            held = ", ".join(["the weights", *map(repr, kept)])
+            return [f"{str(folder)!r} cannot be listed. The copy holds {held}, and leaves out any other file."]
+        lacking = ", ".join(map(repr, names))
+        return [f"The copy leaves out {lacking} of {str(folder)!r}. Keep the original if you need them."] * bool(names)
 
     def depth(self) -> int:
         """How many deltas lie between the values and a full checkpoint."""

@@ -79,6 +79,16 @@ def download_model_files(weights: Download) -> dict[str, bytes]:
         return read_files([hf_hub_download(repo, name, revision=commit) for name in names])
 
 
+def list_files(address: str) -> list[str]:
+    """All that a model, or one of its folders, holds."""
+    from huggingface_hub import list_repo_files
+
+    repo, revision, folder = _parsed(address).group("repo", "revision", "file")
+    start = f"{folder.rstrip('/')}/" if folder else ""
+    with _hub_errors(address):
+        return [name[len(start) :] for name in list_repo_files(repo, revision=revision) if name.startswith(start)]
+
+
 @contextlib.contextmanager
 def _hub_errors(address: str) -> Iterator[None]:
     from huggingface_hub import errors

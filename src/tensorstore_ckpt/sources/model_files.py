@@ -15,7 +15,10 @@ from .foreign import LFS_POINTER, unreadable
 
 # Its value maps each file's name to its bytes, compressed with zlib.
 FILES_KEY = "tensorstore_ckpt.files"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
+# Each may name a kernel on the Hub, which transformers would download and run.
+_KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
 # Never code, weights or an index.
 _PATTERNS = (
     *("config*.json", "*_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
@@ -36,6 +39,10 @@ def is_model_file(name: object) -> bool:
         and not name.endswith(".index.json")
         and any(fnmatchcase(name, pattern) for pattern in _PATTERNS)
     )
+
+
+def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.lstrip("_").startswith(_KERNEL_CHOICES)}
 
 
 def read_files(paths: Iterable[str]) -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
 from ..format.grid import Box
 from ..storage.files import closed_error, replaced
 from ..storage.places import version_of
+from .folder_files import in_zarr
 from .library_array import GroupSource
 
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
@@ -40,6 +41,7 @@ class _Store:
         self._label, self._path = label, path
         self._is_zip = not os.path.isdir(path)
         self._closed = False
+        self.array_paths: list[str] = []
         self._open()
 
     def _open(self) -> None:
@@ -49,6 +51,7 @@ class _Store:
 
     def reader(self, name: str, array: Any) -> Callable[[Box], Any]:
         self._arrays[name] = array
+        self.array_paths.append(name)
         document = os.path.join(self._path, name, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
         marker = self._path if self._is_zip else document
         return partial(self._read, name, marker, version_of(marker))
@@ -90,6 +93,8 @@ class PlainZarrSource(GroupSource):
             except BaseException:
                 self.close()
                 raise
+        if os.path.isdir(self._path):
+            self.opened_folder = (self._path, in_zarr(self._store.array_paths))
         self._warn_of_left_out()
 
     def _node(self, node: Any, name: str) -> Any:

@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 
 from ...errors import CheckpointError, CorruptError, UnsupportedError, UsageError
-
-CONFIG_NAME = "adapter_config.json"
+from ...sources.model_files import ADAPTER_CONFIG
 
 # Settings that matter only in training, or that the adapter's tensors already show.
 _IRRELEVANT = (
@@ -56,12 +55,12 @@ def _for_module(patterns: dict[str, Any] | None, module: str, otherwise: float) 
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
                 return float(value)
         except re.error as error:
-            raise UsageError(f"The pattern {pattern!r} in {CONFIG_NAME} is invalid: {error}. Mend it.") from None
+            raise UsageError(f"The pattern {pattern!r} in {ADAPTER_CONFIG} is invalid: {error}. Mend it.") from None
     return otherwise
 
 
 def parse_config(text: str, label: str) -> LoraConfig:
-    where = f"The {CONFIG_NAME} of {label!r}"
+    where = f"The {ADAPTER_CONFIG} of {label!r}"
     try:
         document = json.loads(text)
         settings = msgspec.convert(document, dict[str, Any])

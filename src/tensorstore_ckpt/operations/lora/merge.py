@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,13 @@ from ...errors import BaseMismatchError, CorruptError, MissingFileError, Unsuppo
 from ...format.dtypes import NDArray
 from ...format.encodings import Kind
 from ...format.grid import Box
-from ...format.tree import TensorRef
+from ...format.tree import TensorRef, rebuild
 from ...reading.checkpoint import AnySource, Checkpoint, open, open_any
 from ...sources.base import Source
-from ...sources.model_files import unpack_files
+from ...sources.model_files import ADAPTER_CONFIG, unpack_files
 from ...storage.text import decode_text
 from ..convert import kept_metadata
-from .config import CONFIG_NAME, LoraConfig, parse_config
+from .config import LoraConfig, parse_config
 from .placing import name_mapping, square_is_transposed
 
 _PEFT_PREFIX = "base_model.model."
@@ -120,7 +120,7 @@ class _MergedSource(Source):
             if len(pair) != 2 or not pair["A"].shape[0] == pair["B"].shape[1] == config.rank(module) > 0:
                 raise CorruptError(
                     f"{self._adapter_label!r} lacks two factors of rank {config.rank(module)} for {module!r}. "
-                    f"Check that {CONFIG_NAME} belongs to these weights."
+                    f"Check that {ADAPTER_CONFIG} belongs to these weights."
                 )
             updates[module] = _Update(pair["A"], pair["B"], config.scale(module), embedding)
         return updates, saved
@@ -212,10 +212,17 @@ class _MergedSource(Source):
             raise UnsupportedError(
                 f"The adapter adds {self.names[first]!r}, but the base is no mapping. Open it with prefix=."
             )
-        return tree | {name: TensorRef(index) for index, name in enumerate(self.names[first:], first)}
+        added = {name: TensorRef(index) for index, name in enumerate(self.names[first:], first)}
+        for name in added.keys() & tree.keys():
+            raise BaseMismatchError(f"The adapter adds {name!r}, but the base has a plain value or a branch there.")
+        return rebuild(tree, [*tree.items(), *added.items()])
 
     def metadata(self) -> dict[Any, Any]:
         return kept_metadata(self._owned[0])
+
+    def left_out(self, kept: Collection[str]) -> list[str]:
+        base, adapter = self._owned
+        return base._source.left_out(kept) + adapter._source.left_out([ADAPTER_CONFIG])
 
     def stored_bytes(self) -> int:
         return sum(checkpoint._source.stored_bytes() for checkpoint in self._owned)
@@ -249,6 +256,6 @@ def merge_lora(base: Any, adapter: AnySource, *, framework: str | None = "numpy"
 def _config_of(adapter: Checkpoint) -> LoraConfig:
     label = adapter._source.label
     files = unpack_files(kept_metadata(adapter), label)
-    if CONFIG_NAME not in files:
-        raise MissingFileError(f"{label!r} comes with no {CONFIG_NAME}. Pass the adapter's whole folder.")
-    return parse_config(decode_text(files[CONFIG_NAME], f"{label}/{CONFIG_NAME}"), label)
+    if ADAPTER_CONFIG not in files:
+        raise MissingFileError(f"{label!r} comes with no {ADAPTER_CONFIG}. Pass the adapter's whole folder.")
+    return parse_config(decode_text(files[ADAPTER_CONFIG], f"{label}/{ADAPTER_CONFIG}"), label)
