@@ -17,9 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorstore_ckpt as tc
 from support import assert_same
-from tensorstore_ckpt.distributed.collective import load_sharded, save_sharded
-from tensorstore_ckpt.distributed.group import Group
-from tensorstore_ckpt.distributed.share import Share
+from tensorstore_ckpt.arrays.stored import StoredArray
 from tensorstore_ckpt.format.tree import children, rebuild
 from tensorstore_ckpt.integrations.distributed import (
     TensorstoreLoadPlanner,
@@ -27,9 +25,11 @@ from tensorstore_ckpt.integrations.distributed import (
     TensorstoreSavePlanner,
     TensorstoreWriter,
 )
-from tensorstore_ckpt.reading.stored_array import StoredArray
+from tensorstore_ckpt.sharded.collective import load_sharded, save_sharded
+from tensorstore_ckpt.sharded.group import Group
+from tensorstore_ckpt.sharded.rank_state import Share
 from tensorstore_ckpt.storage.outputs import FileOutput
-from tensorstore_ckpt.training.snapshot import Buffers
+from tensorstore_ckpt.writing.snapshot import Buffers
 
 
 def save(state, path, run=dcp.save, **options):

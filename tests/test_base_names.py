@@ -7,8 +7,8 @@ import pytest
 
 import tensorstore_ckpt as tc
 from support import assert_same, weights
-from tensorstore_ckpt.distributed.collective import save_sharded
-from tensorstore_ckpt.distributed.group import Group
+from tensorstore_ckpt.sharded.collective import save_sharded
+from tensorstore_ckpt.sharded.group import Group
 
 OLD = {"w": weights(5000)}
 NEW = {"w": OLD["w"] + np.float32(1e-6)}

@@ -8,7 +8,7 @@ import pytest
 import rank_jobs
 import tensorstore_ckpt as tc
 from support import assert_same
-from tensorstore_ckpt.distributed.folder import clear_failed_attempts
+from tensorstore_ckpt.sharded.folder import clear_failed_attempts
 from tools.gloo_ranks import on_ranks
 
 

@@ -8,7 +8,7 @@ import pytest
 import tensorstore_ckpt as tc
 from run_support import visible_files
 from support import ROOT, assert_same
-from tensorstore_ckpt.training import step_writer
+from tensorstore_ckpt.run import step_writer
 from tools.spec.runs import state_at
 
 

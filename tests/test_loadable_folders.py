@@ -8,7 +8,7 @@ import transformers
 import tensorstore_ckpt as tc
 from killed_trainer import make_trainer, tiny_model
 from support import assert_same
-from tensorstore_ckpt.integrations._transformers_model import config_metadata
+from tensorstore_ckpt.integrations.transformers.model import config_metadata
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*each tied tensor", "ignore:.*no place for the metadata")
 

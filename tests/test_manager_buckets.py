@@ -15,7 +15,7 @@ import tensorstore_ckpt as tc
 from run_support import assert_all_load, save_steps, state_at
 from servers import PASSWORD, USER
 from support import assert_same, damage_chunk
-from tensorstore_ckpt.training import history, step_files
+from tensorstore_ckpt.run import history, step_files
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from torch.torch_version import TorchVersion
 
 import tensorstore_ckpt as tc
 from support import assert_same
-from tensorstore_ckpt.sources import torch_pickle
+from tensorstore_ckpt.foreign import torch_pickle
 
 STATE = {"w": torch.ones(3), "step": 1}
 WRITERS = {

@@ -15,9 +15,9 @@ from support import ROOT
 PACKAGE = Path(tc.__file__).parent
 # A layer imports only from itself and from those before it.
 LAYERS = [
-    *("version", "errors", "caching", "parallel", "progress", "format", "codecs", "storage", "containers", "arrays"),
-    *("frameworks", "sources", "rules", "lossy", "reading", "writing", "exporting", "operations", "distributed"),
-    *("training", "integrations", "cli", "__init__", "__main__"),
+    *("version", "errors", "caching", "forks", "parallel", "progress", "format", "codecs", "storage", "containers"),
+    *("arrays", "frameworks", "state", "foreign", "lossy", "delta", "reading", "writing", "exporting", "sharded"),
+    *("operations", "run", "integrations", "cli", "__init__", "__main__"),
 ]
 
 

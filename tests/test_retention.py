@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.training.retention import Candidate, Policy, survivors
-from tensorstore_ckpt.training.schedule import Schedule
+from tensorstore_ckpt.run.retention import Candidate, Policy, survivors
+from tensorstore_ckpt.run.schedule import Schedule
 
 
 def test_each_survivor_has_its_reasons():

@@ -20,12 +20,12 @@ from hypothesis import strategies as st
 
 import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk, random_bits, run_python, sealed, weights
-from tensorstore_ckpt.distributed import folder as folders
-from tensorstore_ckpt.distributed.blocks import Blocks
-from tensorstore_ckpt.distributed.collective import SaveSteps, load_sharded
-from tensorstore_ckpt.distributed.group import Group
-from tensorstore_ckpt.reading.stored_array import StoredArray
-from tensorstore_ckpt.sources import piece_files
+from tensorstore_ckpt.arrays.stored import StoredArray
+from tensorstore_ckpt.sharded import folder as folders
+from tensorstore_ckpt.sharded.blocks import Blocks
+from tensorstore_ckpt.sharded.collective import SaveSteps, load_sharded
+from tensorstore_ckpt.sharded.group import Group
+from tensorstore_ckpt.storage import file_pool as piece_files
 from tensorstore_ckpt.storage import places
 from tools.simulated_ranks import boxes_between, held, save, written
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import tensorstore_ckpt as tc
 from support import ALL_TYPES, CODECS, assert_same, damage_chunk, random_bits, weights
+from tensorstore_ckpt.arrays.stored import StoredArray
 from tensorstore_ckpt.format.paths import PathAllocator, are_safe_paths, is_safe_path
 from tensorstore_ckpt.reading import small_tensors as reading
-from tensorstore_ckpt.reading.stored_array import StoredArray
 from tensorstore_ckpt.writing import pipeline
 from tensorstore_ckpt.writing import small_tensors as writing
 

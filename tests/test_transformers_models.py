@@ -10,8 +10,8 @@ import transformers
 import tensorstore_ckpt as tc
 from killed_trainer import tiny_model
 from support import assert_same, hub_weights, run_python
+from tensorstore_ckpt.foreign.model_files import FILES_KEY, pack_files
 from tensorstore_ckpt.integrations.transformers import from_pretrained
-from tensorstore_ckpt.sources.model_files import FILES_KEY, pack_files
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_interrupts(campaign):
 def test_interrupts_find_a_snapshot_that_two_saves_share(campaign):
     sabotage = """
         import tools.trust.interrupts as module
-        from tensorstore_ckpt.training.snapshot import BufferPool, Buffers
+        from tensorstore_ckpt.writing.snapshot import BufferPool, Buffers
         from tensorstore_ckpt.writing.pending import SaveQueue
         shared = Buffers()
         BufferPool.take, SaveQueue.settle = lambda self: shared, lambda self: None
@@ -94,7 +94,7 @@ def test_damage(campaign):
 def test_damage_finds_wrong_values_and_crashes(campaign, sabotage, fault):
     code = f"""
         import itertools, os, tools.trust.damage as damage
-        from tensorstore_ckpt.reading.stored_array import StoredArray
+        from tensorstore_ckpt.arrays.stored import StoredArray
         def first_then_sabotage(folder, specimens=damage.specimens):
             yield next(specimens(folder))
             StoredArray._decode_chunk = {sabotage}

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tensorstore_ckpt import SaveReport
-from tensorstore_ckpt.distributed.blocks import Blocks
-from tensorstore_ckpt.distributed.collective import SaveSteps, warn_of
 from tensorstore_ckpt.format.grid import Box
+from tensorstore_ckpt.sharded.blocks import Blocks
+from tensorstore_ckpt.sharded.collective import SaveSteps, warn_of
 
 
 def boxes_between(*edges: Sequence[int]) -> list[Box]:

@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from .integrations.load_into import check_fit, load_into
     from .integrations.step_hook import StepHook
     from .integrations.training_state import capture, restore
+    from .lossy.rules import Rule
     from .operations.apply import apply
     from .operations.convert import convert
     from .operations.diff import DiffReport, diff
@@ -34,14 +35,13 @@ if _typing.TYPE_CHECKING:
     from .reading.checkpoint import Checkpoint, open
     from .reading.load import load, loads
     from .reading.tensor import Tensor
-    from .rules import Rule
-    from .training.background import save_async
-    from .training.history import StepRecord
-    from .training.manager import CheckpointManager
-    from .training.retention import Best
-    from .training.statistics import RunStatistics
+    from .run.history import StepRecord
+    from .run.manager import CheckpointManager
+    from .run.retention import Best
+    from .run.statistics import RunStatistics
     from .writing.pending import PendingSave
     from .writing.save import dumps, save
+    from .writing.save_async import save_async
     from .writing.session import SaveReport
     from .writing.writer import Writer
 
@@ -104,12 +104,12 @@ _HOMES = {
     "reading.checkpoint": ("Checkpoint", "open"),
     "reading.load": ("load", "loads"),
     "reading.tensor": ("Tensor",),
-    "rules": ("Rule",),
-    "training.background": ("save_async",),
-    "training.history": ("StepRecord",),
-    "training.manager": ("CheckpointManager",),
-    "training.retention": ("Best",),
-    "training.statistics": ("RunStatistics",),
+    "lossy.rules": ("Rule",),
+    "writing.save_async": ("save_async",),
+    "run.history": ("StepRecord",),
+    "run.manager": ("CheckpointManager",),
+    "run.retention": ("Best",),
+    "run.statistics": ("RunStatistics",),
     "writing.pending": ("PendingSave",),
     "writing.save": ("dumps", "save"),
     "writing.session": ("SaveReport",),

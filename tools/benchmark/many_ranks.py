@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.distributed.collective import SaveSteps
 from tensorstore_ckpt.format.index import INDEX_NAME
+from tensorstore_ckpt.sharded.collective import SaveSteps
 
 from ..simulated_ranks import boxes_between, held
 from . import report

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.training.names import Names
-from tensorstore_ckpt.training.step_files import RUN_VERSION
+from tensorstore_ckpt.run.names import Names
+from tensorstore_ckpt.run.step_files import RUN_VERSION
 
 from ..gloo_ranks import on_ranks
 

@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.distributed import attempt
 from tensorstore_ckpt.format.index import INDEX_NAME
+from tensorstore_ckpt.sharded import attempt
 
 from .. import simulated_ranks
 from ..simulated_ranks import boxes_between, held

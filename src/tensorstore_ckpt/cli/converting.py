@@ -9,10 +9,10 @@ import click
 
 from ..errors import UsageError
 from ..exporting.formats import FORMATS
+from ..lossy.rules import CODEC_NAMES
 from ..operations import convert as converting
 from ..operations.lora.merge import merge_lora
 from ..reading.checkpoint import open
-from ..rules import CODEC_NAMES
 from ..writing.target import CONTAINERS
 from . import options
 from .output import counted, print_json, say, share, size

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from ..errors import UsageError
-from ..rules import Rule, Rules, is_lossy
+from ..lossy.rules import Rule, Rules, is_lossy
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

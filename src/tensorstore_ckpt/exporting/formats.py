@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import UnsupportedError, UsageError, storage_errors, suggestion
+from ..lossy.rules import integer
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import Checkpoint
-from ..rules import integer
 from ..storage import places
 from ..writing.session import SaveReport
 from ..writing.target import EXPORT_SUFFIXES, UNWRITTEN_SUFFIXES, Target

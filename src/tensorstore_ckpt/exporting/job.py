@@ -13,7 +13,11 @@ import msgspec
 import numpy as np
 
 from ..arrays.packed import pack, packed_bytes
+from ..arrays.source import originals
 from ..errors import CheckpointWarning, UnsupportedError
+from ..foreign.foreign import listed
+from ..foreign.model_files import FILES_KEY, unpack_files
+from ..foreign.notes import NOTES_KEY, VERSION, Notes, TensorNote
 from ..format.dtypes import DType, NDArray, as_bytes
 from ..format.encodings import RandomKey, SparseCoo
 from ..format.grid import Shape, row_grid
@@ -24,10 +28,6 @@ from ..progress import Progress
 from ..reading.checkpoint import Checkpoint
 from ..reading.live import LiveSource
 from ..reading.tensor import Tensor
-from ..sources.base import originals
-from ..sources.foreign import listed
-from ..sources.model_files import FILES_KEY, unpack_files
-from ..sources.notes import NOTES_KEY, VERSION, Notes, TensorNote
 from ..storage import places
 from ..storage.commit import StagedFile
 from ..storage.outputs import Output

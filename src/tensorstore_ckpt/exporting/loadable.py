@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import UsageError
-from ..sources.foreign import listed
-from ..sources.model_files import ADAPTER_CONFIG, CONFIG, without_kernels
+from ..foreign.foreign import listed
+from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, without_kernels
 from .job import Job
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to names.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from ..errors import CheckpointError, UsageError
-from ..sources.shards import INDEX_SUFFIX, read_weight_map
+from ..foreign.shards import INDEX_SUFFIX, read_weight_map
 from ..storage import system
 from ..storage.commit import StagedDirectory
 from ..storage.files import LocalFile

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..sources.foreign import library
-from ..sources.notes import NOTES_KEY
+from ..foreign.foreign import library
+from ..foreign.notes import NOTES_KEY
 from .job import Job
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..foreign.json_files import JsonTensor, from_numbers
+from ..foreign.notes import NOTES_KEY, VERSION
 from ..format.dtypes import DType, NDArray
 from ..format.tree_json import encode_metadata
-from ..sources.json_files import JsonTensor, from_numbers
-from ..sources.notes import NOTES_KEY, VERSION
 from .job import Entry, Job
 
 # Nobody reads a longer list, and as numbers it takes several times the space.

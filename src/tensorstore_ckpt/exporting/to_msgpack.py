@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from msgspec.msgpack import Ext, encode
 
+from ..foreign.foreign import listed
+from ..foreign.msgpack_files import ARRAY, CHUNKED, COMPLEX, NOTES, SCALAR
 from ..format.dtypes import NDArray, as_bytes
 from ..format.tree import Keys, children, key_text, location
 from ..reading.tensor import Tensor
-from ..sources.foreign import listed
-from ..sources.msgpack_files import ARRAY, CHUNKED, COMPLEX, NOTES, SCALAR
 from ..storage.outputs import Output
 from .job import Entry, Job, is_text
 

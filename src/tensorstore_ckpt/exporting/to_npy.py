@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..foreign.foreign import listed
 from ..format.dtypes import DTYPES, as_bytes
-from ..sources.foreign import listed
 from .job import Entry, Job
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 
-from ..sources.numpy_files import COMMENT_PREFIX, NOTES_ENTRY
+from ..foreign.numpy_files import COMMENT_PREFIX, NOTES_ENTRY
 from .job import Job
 from .to_npy import write_array
 

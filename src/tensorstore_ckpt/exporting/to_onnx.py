@@ -6,9 +6,9 @@ import os
 import re
 from typing import Any
 
+from ..foreign.foreign import library
+from ..foreign.notes import NOTES_KEY
 from ..format.dtypes import from_numpy
-from ..sources.foreign import library
-from ..sources.notes import NOTES_KEY
 from ..storage.commit import remove_quietly
 from ..version import __version__
 from .job import Job

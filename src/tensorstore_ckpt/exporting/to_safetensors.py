@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from ..sources.notes import NOTES_KEY
-from ..sources.safetensors import MAX_HEADER_BYTES, TYPES
-from ..sources.shards import SAFETENSORS_NAME
+from ..foreign.notes import NOTES_KEY
+from ..foreign.safetensors import MAX_HEADER_BYTES, TYPES
+from ..foreign.shards import SAFETENSORS_NAME
 from ..storage.outputs import FileOutput, Output
 from .job import Entry, Job
 from .model_folder import split_into_shards, write_model_folder

@@ -8,13 +8,13 @@ import pickle
 from typing import Any
 
 from ..errors import CheckpointError
+from ..foreign.foreign import library, listed
+from ..foreign.shards import TORCH_NAME
+from ..foreign.torch_pickle import load_weights
 from ..format.tree import Keys, children, is_named_tuple, leaves, location, rebuild
 from ..frameworks.registry import framework_named
 from ..reading.engine import Request, read_tensors
 from ..reading.tensor import Tensor, recipe_for
-from ..sources.foreign import library, listed
-from ..sources.shards import TORCH_NAME
-from ..sources.torch_pickle import load_weights
 from ..storage.files import LocalFile
 from .job import Entry, Job
 from .model_folder import split_into_shards, write_model_folder

@@ -8,15 +8,15 @@ import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from ..distributed.collective import Prepared, SaveSteps, agree_on_load, version_of, warn_of
-from ..distributed.filling import Filling
-from ..distributed.group import Failure, Group, first_failure
-from ..distributed.options import checked_options
 from ..errors import UsageError
 from ..format.tree_json import encode_metadata
 from ..parallel import thread_count
 from ..reading.checkpoint import open
 from ..reading.locations import is_location
+from ..sharded.collective import Prepared, SaveSteps, agree_on_load, version_of, warn_of
+from ..sharded.filling import Filling
+from ..sharded.group import Failure, Group, first_failure
+from ..sharded.options import checked_options
 
 try:
     from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta

@@ -12,10 +12,10 @@ from ..errors import CheckpointWarning, UnsupportedError, UsageError
 from ..reading.checkpoint import open_any
 from ..reading.live import LiveSource
 from ..reading.load import load
+from ..run.arguments import checked_metadata
 from ..storage import places
 from ..storage.commit import in_place_of_link
-from ..training.arguments import checked_metadata
-from ..training.background import new_session, reusable_options
+from ..writing.save_async import new_session, reusable_options
 
 try:
     from lightning.fabric.plugins import CheckpointIO

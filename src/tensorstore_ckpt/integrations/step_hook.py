@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
-from ..training.manager import CheckpointManager
+from ..run.manager import CheckpointManager
 from .training_state import capture, is_optimizer, other_values, restore, stateful_objects
 
 _POSITION = "step_hook"

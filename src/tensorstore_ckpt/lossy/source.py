@@ -10,14 +10,14 @@ from typing import Any
 
 from ..arrays.array import Array
 from ..arrays.deferred import DeferredArray
+from ..arrays.source import Source, tied_names
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import NDArray, cast_target
 from ..format.encodings import CAST_FROM, Kind, Quantized
 from ..parallel import Workers
-from ..rules import Rule, RuleList, is_lossy
-from ..sources.base import Source, tied_names
 from .pruning import Cut, find_cut
+from .rules import Rule, RuleList, is_lossy
 from .transform import Steps, TensorLoss, transform
 
 _DEFAULT_GROUP = 64

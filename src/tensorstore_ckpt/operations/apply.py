@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays.array import Array, part
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData, same_values
+from ..delta.decoding import DeltaArray
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
 from ..format.checksums import digest
 from ..format.dtypes import NDArray, as_bytes
@@ -21,11 +23,9 @@ from ..frameworks.base import Framework
 from ..frameworks.registry import framework_of
 from ..parallel import Workers
 from ..reading.checkpoint import Checkpoint
-from ..reading.delta_array import DeltaArray
 from ..reading.live import LiveSource
 from ..reading.locations import Location
 from ..reading.opener import open_source
-from ..sources.base import Source
 from ..storage.places import StorageOptions
 from .overlaps import find_overlap
 

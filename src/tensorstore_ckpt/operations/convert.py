@@ -10,13 +10,14 @@ from typing import Any
 
 from ..errors import CheckpointWarning, UsageError, check_options
 from ..exporting.formats import Destination, destination_for, export
+from ..foreign.folder_files import left_out
+from ..foreign.foreign_source import ForeignSource
+from ..foreign.model_files import FILES_KEY, pack_files
 from ..format.manifest import STEP_KEY
 from ..format.tree_json import encode_metadata
+from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource
 from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
-from ..rules import RuleList, Rules
-from ..sources.foreign_source import ForeignSource
-from ..sources.model_files import FILES_KEY, pack_files
 from ..storage import places
 from ..storage.places import StorageOptions
 from ..writing.guard import protect_source
@@ -75,7 +76,7 @@ def convert(
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in whole.metadata:  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, whole.metadata[STEP_KEY])
-        for complaint in whole._source.left_out(_kept_names(metadata)):
+        for complaint in left_out(whole._source, _kept_names(metadata)):
             warnings.warn(complaint, CheckpointWarning, stacklevel=2)
         if destination is None:
             return save(part, target, metadata, storage_options=storage_options, **options)

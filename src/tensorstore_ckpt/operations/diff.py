@@ -14,6 +14,8 @@ from ..arrays.array import Array
 from ..arrays.cast import convert
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
+from ..foreign.foreign_source import ForeignSource
+from ..foreign.model_files import FILES_KEY, unpack_files
 from ..format.dtypes import NDArray
 from ..format.encodings import RandomKey, SparseCoo
 from ..format.tree import Keys, TensorRef, children, tensor_name
@@ -21,8 +23,6 @@ from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import Checkpoint, open_any
-from ..sources.foreign_source import ForeignSource
-from ..sources.model_files import FILES_KEY, unpack_files
 
 _TENSOR = "Tensor"
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..arrays.joined import stored_parts
+from ..arrays.source import Source, originals, tied_names
+from ..arrays.stored import StoredArray
 from ..errors import CheckpointError
+from ..foreign.model_files import FILES_KEY
 from ..format.table import RESIDUAL, SAME, WHOLE
 from ..reading.checkpoint import Checkpoint
-from ..reading.native import NativeSource
-from ..reading.sharded import OwnSource, ShardedSource
-from ..reading.stored_array import StoredArray
-from ..sources.base import Source, originals, tied_names
-from ..sources.model_files import FILES_KEY
+from ..reading.sharded_source import OwnSource, ShardedSource
+from ..reading.stored_source import NativeSource
 
 
 @dataclass(frozen=True)

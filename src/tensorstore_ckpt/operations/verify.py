@@ -9,7 +9,9 @@ from typing import Any
 
 from ..arrays.array import Array
 from ..arrays.joined import stored_parts
+from ..arrays.source import Source, distinct
 from ..arrays.sparse import check_indices
+from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import BaseMismatchError, CheckpointError, CorruptError, NotFoundError, UnsupportedError, damaged
 from ..format.encodings import SparseCoo
@@ -19,10 +21,8 @@ from ..format.tree import tensor_refs
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, open_whole
-from ..reading.native import NativeSource
-from ..reading.sharded import OwnSource, ShardedSource
-from ..reading.stored_array import StoredArray
-from ..sources.base import Source, distinct
+from ..reading.sharded_source import OwnSource, ShardedSource
+from ..reading.stored_source import NativeSource
 from ..storage.places import StorageOptions
 
 

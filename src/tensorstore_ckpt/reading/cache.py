@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..arrays.array import Array, ChunkedArray
+from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
 from ..format.dtypes import NDArray
-from ..rules import integer
-from .stored_array import StoredArray
+from ..lossy.rules import integer
 
 
 @dataclass

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from ..arrays.source import Source
 from ..caching import cached_property
 from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
 from ..format.tree import HoldsTree, TensorRef, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
+from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource, overflow_complaints
 from ..progress import ProgressArgument
-from ..rules import RuleList, Rules
-from ..sources.base import Source
 from ..storage.places import StorageOptions
 from .cache import CacheStats, ChunkCache
 from .engine import Request, read_tensors

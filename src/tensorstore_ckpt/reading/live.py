@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import NDArray
@@ -15,7 +16,6 @@ from ..format.tree import Keys, location, tensor_name
 from ..format.tree_json import TreeEncoder, decode_tree, encoded
 from ..frameworks.numpy_arrays import array_identity, is_ordinary
 from ..frameworks.registry import framework_named, framework_of
-from ..sources.base import Source
 from .tensor import Tensor
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError, check_options
 from ..format.dtypes import DType, cast_target
@@ -12,9 +13,8 @@ from ..format.encodings import Packed, RandomKey
 from ..format.tree import Keys, fill_refs, ref_indexes
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_named, framework_of
+from ..lossy.rules import Rules
 from ..progress import ProgressArgument
-from ..rules import Rules
-from ..sources.base import Source
 from ..storage.places import StorageOptions
 from .checkpoint import AnySource, open, picked, with_rules
 from .engine import Request, read_tensors

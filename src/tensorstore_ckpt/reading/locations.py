@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, TypeAlias
 
+from ..arrays.source import Source
 from ..containers.base import ContainerReader
 from ..containers.directory_reader import DirectoryReader, RemoteDirectoryReader, is_ours
 from ..containers.hdf5_io import is_hdf5
@@ -25,18 +26,17 @@ from ..errors import (
     storage_errors,
     suggestion,
 )
+from ..foreign import hub, model_files, safetensors, shards
+from ..foreign.folder_files import among, in_zarr
+from ..foreign.foreign_source import ForeignSource
+from ..foreign.zip_files import check_whole
 from ..format.index import INDEX_NAME
 from ..format.paths import OWN_FOLDER
-from ..sources import hub, model_files, safetensors, shards
-from ..sources.base import Source
-from ..sources.folder_files import among, in_zarr
-from ..sources.foreign_source import ForeignSource
-from ..sources.zip_files import check_whole
 from ..storage import places
 from ..storage.files import File, LocalFile, MemoryFile
 from ..storage.urls import Url
-from .native import NativeSource
 from .rank_folders import open_rank_folder
+from .stored_source import NativeSource
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -155,10 +155,10 @@ def _open_file(file: File, path: str | None) -> Source:
         elif is_hdf5(file):
             if container := open_hdf5(file):
                 return NativeSource(container)
-            from ..sources.plain_hdf5 import PlainHdf5Source
+            from ..foreign.plain_hdf5 import PlainHdf5Source
 
             return PlainHdf5Source(file)
-        from ..sources.detection import open_foreign
+        from ..foreign.detection import open_foreign
 
         return open_foreign(file, path)
     except BaseException:
@@ -214,7 +214,7 @@ def _names_in(folder: str) -> list[str]:
 def _open_plain_zarr(label: str, path: str) -> Source:
     if isinstance(path, Url):
         raise UnsupportedError(f"{label!r} is Zarr that we did not write, which is read only from a disk. Download it.")
-    from ..sources.plain_zarr import PlainZarrSource
+    from ..foreign.plain_zarr import PlainZarrSource
 
     # Read as plain Zarr, a part of one of ours would be unchecked, and would lack the tensors that need a base.
     folder = os.path.realpath(path)

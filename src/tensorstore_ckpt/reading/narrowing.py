@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import MissingNameError, UsageError, suggestion
 from ..format.tree import Keys, TensorRef, children, key_text, rebuild, tensor_name, tensor_refs
-from ..rules import matches, pattern_list
+from ..lossy.rules import matches, pattern_list
 
 _NOTHING = object()
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from urllib.parse import quote
 
+from ..arrays.source import Source
+from ..delta.link import HOW_TO_POINT, BaseLink, describe, mismatch
 from ..errors import CheckpointError, MissingFileError, UnsupportedError, damaged
+from ..foreign import hub
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..format.paths import is_path_hint
-from ..sources import hub
-from ..sources.base import Source
 from ..storage import places
 from ..storage.files import replaced
 from ..storage.urls import BUCKET_SCHEMES, StorageOptions, Url
-from .base_link import HOW_TO_POINT, BaseLink, describe, mismatch
 from .locations import Location, open_location
-from .sharded import OwnSource, ShardedSource, base_reference
+from .sharded_source import OwnSource, ShardedSource, base_reference
 
 
 def open_source(

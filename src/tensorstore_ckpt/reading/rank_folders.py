@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ..arrays.source import Source
 from ..errors import MissingFileError, UnsupportedError
+from ..foreign.dcp_metadata import METADATA_NAME
 from ..format.index import INDEX_NAME, attempt_of
-from ..sources.base import Source
-from ..sources.dcp_metadata import METADATA_NAME
-from .sharded import ShardedSource
+from .sharded_source import ShardedSource
 
 
 def open_rank_folder(path: str, names: Collection[str]) -> Source | None:
@@ -26,6 +26,6 @@ def open_rank_folder(path: str, names: Collection[str]) -> Source | None:
             f"{str(path)!r} has files of torch.distributed.checkpoint, but no {METADATA_NAME!r}. Its save did not "
             "finish, a copy left that hidden file out, or it was saved with use_collectives=False."
         )
-    from ..sources.dcp_files import DcpSource
+    from ..foreign.dcp_files import DcpSource
 
     return DcpSource(path)

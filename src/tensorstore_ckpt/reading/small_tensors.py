@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.allocation import CACHE_LINE, aligned_bytes
+from ..arrays.source import Source
 from ..codecs.chunk import decode_chunk
 from ..containers.locator import LocatedReader
 from ..errors import CheckpointError
@@ -19,8 +20,7 @@ from ..format.layout import Layout
 from ..format.paths import are_safe_paths
 from ..format.table import WHOLE
 from ..frameworks.base import Framework
-from ..sources.base import Source
-from .native import NativeSource
+from .stored_source import NativeSource
 
 # With fewer, the reads are scattered among those of large tensors, and are better left to the threads.
 LEAST_TENSORS = 1000

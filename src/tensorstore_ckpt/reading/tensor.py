@@ -14,19 +14,19 @@ from ..arrays.array import Array, part
 from ..arrays.cast import cast
 from ..arrays.indexing import Selection
 from ..arrays.quantized import DequantizedArray
+from ..arrays.source import Source
+from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
 from ..caching import cached_property
+from ..delta.decoding import DeltaArray
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import DTYPES, DType, NDArray, cast_target
 from ..format.encodings import Quantized, RandomKey, SparseCoo
 from ..frameworks.base import Framework, Recipe
 from ..frameworks.registry import framework_named, framework_of
 from ..parallel import Workers
-from ..sources.base import Source
 from .cache import CachedArray, ChunkCache
-from .delta_array import DeltaArray
 from .engine import Request, read_tensors, reading_ahead
-from .stored_array import StoredArray
 
 
 def recipe_for(name: str, data: TensorData, framework: Framework, dtype: DType | None, device: Any = None) -> Recipe:

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..format.grid import DEFAULT_CHUNK_BYTES, Grid, clipped_grid, row_grid
 from ..format.layout import CodecName, Layout
 from ..format.limits import MAX_CHUNK_BYTES
-from ..rules import Rule, checked_codec, integer
+from ..lossy.rules import Rule, checked_codec, integer
 
 # Up to this size a frame and its description cost more than any codec saves.
 TINY_BYTES = 256

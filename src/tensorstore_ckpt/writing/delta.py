@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from ..arrays.array import Array, MemoryArray
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
+from ..delta.link import arrays_align
 from ..errors import UsageError
+from ..foreign import hub
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..format.paths import is_path_hint
-from ..reading.base_link import arrays_align
 from ..reading.checkpoint import open_any
-from ..reading.counterparts import Counterparts
-from ..reading.sharded import OwnSource
-from ..sources import hub
-from ..sources.base import Source
+from ..reading.sharded_source import OwnSource
+from ..state.matching import Counterparts
 from ..storage import places
 from ..storage.urls import BUCKET_SCHEMES, StorageOptions, Url
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ..arrays.source import Source
 from ..errors import UsageError
-from ..sources.base import Source
 from ..storage import places
 
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import check_options
+from ..lossy.rules import Rules
 from ..progress import ProgressArgument
-from ..rules import Rules
 from ..storage.places import StorageOptions
 from .session import SaveReport, Session
 from .target import Target

@@ -11,19 +11,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointWarning, storage_errors
 from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import encode_metadata
+from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource, overflow_complaints
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.live import LiveSource
-from ..rules import RuleList, Rules
-from ..sources.base import Source
 from ..storage.places import StorageOptions, with_options
 from . import small_tensors
 from .catalog import Catalog

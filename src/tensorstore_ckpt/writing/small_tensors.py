@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..arrays.array import MemoryArray
+from ..arrays.source import Source
 from ..codecs.chunk import encode_chunk
 from ..containers.base import ContainerWriter, SmallArray
 from ..errors import storage_errors
@@ -12,7 +13,6 @@ from ..format.checksums import crc32c, digest
 from ..format.dtypes import DTYPES, NDArray
 from ..format.encodings import Kind
 from ..progress import Progress
-from ..sources.base import Source
 from .catalog import Catalog
 from .choices import Choice, Chooser
 

@@ -12,9 +12,9 @@ from typing import Any
 from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
 from ..format.tree import Keys, key_text
 from ..format.tree_json import TreeEncoder
+from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..reading.live import LiveSource, name_clash
-from ..rules import Rules
 from ..storage.places import StorageOptions
 from .session import SaveReport, Session, TensorPlan
 from .target import Target

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ...errors import CheckpointError, CorruptError, UnsupportedError, UsageError
-from ...sources.model_files import ADAPTER_CONFIG
+from ...foreign.model_files import ADAPTER_CONFIG
 
 # Settings that matter only in training, or that the adapter's tensors already show.
 _IRRELEVANT = (

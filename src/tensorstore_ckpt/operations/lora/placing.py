@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 
+from ...arrays.source import Source
 from ...errors import BaseMismatchError, UnsupportedError
 from ...format.grid import Shape
-from ...sources.base import Source
 
 
 def name_mapping(weights: Collection[str], base: Source) -> Callable[[str], str]:

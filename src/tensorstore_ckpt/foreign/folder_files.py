@@ -1,0 +1,69 @@
+"""The files of a folder that are no part of the source in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from itertools import accumulate
+
+from ..arrays.source import Source
+from ..errors import CheckpointError
+from ..storage import places, requests
+from . import hub
+
+_ZARR_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs", ".zmetadata")
+
+
+def files_in(folder: str) -> list[str]:
+    """Every file, at any depth, with "/" between the parts of its name. A folder on a disk is listed as "name/"."""
+    if isinstance(folder, places.Url):
+        return hub.list_files(folder) if folder.scheme == "hf" else list(requests.list_folder(folder, recursive=True))
+    return [
+        os.path.relpath(os.path.join(parent, name), folder).replace(os.sep, "/") + end
+        for parent, folders, files in os.walk(folder)
+        for names, end in ((folders, "/"), (files, ""))
+        for name in names
+    ]
+
+
+def among(folder: str, paths: Collection[str]) -> Callable[[str], bool]:
+    """Tells whether a file of the folder is one of `paths`, or a link to one."""
+    real = cache(lambda: set(map(places.real, paths)))  # Opening thousands of pieces must not pay for it.
+    return lambda name: places.real(places.join(folder, name)) in real()
+
+
+def in_zarr(arrays: Collection[str]) -> Callable[[str], bool]:
+    """Tells whether a file belongs to a Zarr group with arrays at these paths. "" is an array at the root."""
+    starts = {f"{path}/" for path in arrays}
+    return lambda name: (
+        "/" in starts or name.rpartition("/")[2] in _ZARR_DOCUMENTS or not starts.isdisjoint(_folders_of(name))
+    )
+
+
+def others(names: Collection[str], is_used: Callable[[str], bool]) -> list[str]:
+    """The names that are not used. A folder in which nothing is used stands for all that it holds."""
+    used = set(filter(is_used, names))
+    in_use = used.union(*map(_folders_of, used))
+    found = {next((part for part in (*_folders_of(name), name) if part not in in_use), None) for name in names}
+    return sorted(filter(None, found))
+
+
+def _folders_of(name: str) -> Iterator[str]:
+    return accumulate(f"{part}/" for part in name.split("/")[:-1])
+
+
+def left_out(source: Source, kept: Collection[str]) -> list[str]:
+    """Complaints that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
+    if source.opened_folder is None:
+        return []
+    folder, is_part = source.opened_folder
+    try:
+        names = others(files_in(folder), lambda name: name in kept or is_part(name))
+    except CheckpointError:
+        if source.id is not None:  # One of ours holds nothing else, unless someone has put it there.
+            return []
+        held = ", ".join(["the weights", *map(repr, kept)])
+        return [f"{str(folder)!r} cannot be listed. The copy holds {held}, and leaves out any other file."]
+    lacking = ", ".join(map(repr, names))
+    return [f"The copy leaves out {lacking} of {str(folder)!r}. Keep the original if you need them."] * bool(names)

@@ -1,0 +1,215 @@
+"""`from_pretrained`: a transformers model from any checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+import transformers
+
+from ...errors import CheckpointWarning, UnsupportedError, UsageError, damaged
+from ...foreign.model_files import FILES_KEY, pack_files, unpack_files, without_kernels
+from ...format.dtypes import cast_target
+from ...format.grid import Shape
+from ...operations.convert import kept_metadata
+from ...reading.checkpoint import AnySource, Checkpoint, open
+from ...reading.live import LiveSource
+from ...reading.load import load
+from ...storage.places import StorageOptions
+from ..fit import FitReport, compare
+
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_OWN_OPTIONS = ("state_dict", "ignore_mismatched_sizes", "output_loading_info", "trust_remote_code", "torch_dtype")
+# transformers chooses files by these. Here it reads none, and would pass over them.
+_FILE_OPTIONS = ("revision", "subfolder", "variant", "gguf_file", "adapter_kwargs", "adapter_name")
+
+
+def from_pretrained(
+    path: AnySource,
+    model_class: Any = None,
+    config: Any = None,
+    *,
+    prefix: str | None = None,
+    base: Any = None,
+    mmap: bool = False,
+    dtype: Any = None,
+    storage_options: StorageOptions = None,
+    **options: Any,
+) -> Any:
+    """A transformers model, in evaluation mode, with the weights of a checkpoint. It refuses any that are missing.
+
+    `model_class` is an Auto class or a concrete one, by default the one that the config names. `config` is a config,
+    or the folder or Hub name of one, by default the one that the checkpoint keeps. `prefix` defaults to "model" in a
+    training state. `dtype` defaults to the type that holds every weight exactly. `options` go to transformers.
+    """
+    for name in options.keys() & _OWN_OPTIONS:
+        raise UsageError(f"from_pretrained takes no {name}. Leave it out.")
+    for name in options.keys() & _FILE_OPTIONS:
+        raise UsageError(
+            f"from_pretrained takes no {name}. Name the weights in the path, as in 'hf://org/model@revision/file'."
+        )
+    target = cast_target(dtype)
+    with open(path, "torch", base=base, storage_options=storage_options) as whole:
+        label = whole._source.label
+        files = unpack_files(kept_metadata(whole), label)
+        config = _saved_config(files, model_class, label) if config is None else _given_config(config)
+        if getattr(config, "quantization_config", None):
+            raise UnsupportedError(
+                f"The config of {label!r} has a quantization_config, whose weights cannot be checked. Convert the "
+                "checkpoint to a safetensors folder, and load that with transformers."
+            )
+        model_class, config = _concrete_class(model_class, config)
+        if _GENERATION_CONFIG in files and "generation_config" not in options:
+            options["generation_config"] = _built(transformers.GenerationConfig, files, _GENERATION_CONFIG, label)
+        weights, saved_names = _weights(whole, prefix, mmap), list(whole)
+    options["dtype"] = _exact_type(weights) if target is None else getattr(torch, target.name)
+    shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+    # transformers fills what is missing or misshapen with random values, and tells only those who ask.
+    options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    try:
+        model, found = model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = _misshapen(model_class, config, shapes) or error
+        raise UsageError(
+            f"Cannot make a {model_class.__name__} from {label!r}. Check the class, the config and the options. {cause}"
+        ) from error
+    unexpected = tuple(sorted(found["unexpected_keys"]))
+    misshapen = {name: (tuple(ours), tuple(saved)) for name, saved, ours in sorted(found["mismatched_keys"])}
+    if found["missing_keys"] or misshapen:
+        better_prefix = compare(dict.fromkeys(model.state_dict()), shapes, all_saved=saved_names).suggested_prefix
+        report = FitReport(tuple(sorted(found["missing_keys"])), unexpected, misshapen, better_prefix)
+        raise UsageError(
+            f"{label!r} does not fit a {model_class.__name__}. Check the class, the config and prefix=. To start some "
+            f"weights afresh, build the model and use load_into(strict=False).\n{report}"
+        )
+    if unexpected:
+        message = f"A {model_class.__name__} leaves out tensors of {label!r}. {FitReport(unexpected=unexpected)}"
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    return model
+
+
+def config_metadata(model: Any) -> dict[str, Any]:
+    """The metadata from which `from_pretrained` builds this model again."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    files = {_CONFIG: config.to_json_string().encode()}
+    if model.can_generate():
+        files[_GENERATION_CONFIG] = model.generation_config.to_json_string().encode()
+    return {FILES_KEY: pack_files(files)}
+
+
+def _weights(whole: Checkpoint, prefix: str | None, mmap: bool) -> dict[str, Any]:
+    if prefix is None and isinstance(whole.tree, Mapping) and isinstance(whole.tree.get("model"), Mapping):
+        prefix = "model"
+    tensors = LiveSource(dict(open(whole, "torch", prefix=prefix)))
+    weights: dict[str, Any] = load(Checkpoint(tensors, "torch"), "torch", mmap=mmap)
+    return weights
+
+
+def _misshapen(model_class: Any, config: Any, shapes: Mapping[str, Shape]) -> str | None:
+    """When one of two tied weights is misshapen, transformers fails without naming it."""
+    try:
+        with torch.device("meta"):
+            wanted = {name: tuple(weight.shape) for name, weight in model_class(config).state_dict().items()}
+    except Exception:  # The caller has the first error to report.
+        return None
+    misshapen = compare(wanted, shapes).misshapen
+    return str(FitReport(misshapen=misshapen)) if misshapen else None
+
+
+def _exact_type(weights: Mapping[str, Any]) -> Any:
+    """The config's type may be stale, and transformers would round the weights to it."""
+    types = {weight.dtype for weight in weights.values() if weight.is_floating_point() and weight.ndim}
+    computable = [torch.bfloat16 if dtype.itemsize < 2 else dtype for dtype in types]
+    return reduce(torch.promote_types, computable) if computable else torch.float32
+
+
+def _given_config(config: Any) -> Any:
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config
+    if not isinstance(config, str | os.PathLike):
+        raise UsageError(f"config must be a transformers config, a folder or a Hub name, not {config!r}.")
+    try:
+        settings = transformers.PreTrainedConfig.get_config_dict(os.fspath(config))[0]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read the config {os.fspath(config)!r}. Check the name. {error}") from error
+    return _saved_config({_CONFIG: json.dumps(settings).encode()}, None, os.fspath(config))
+
+
+def _saved_config(files: Mapping[str, bytes], model_class: Any, label: str) -> Any:
+    if _CONFIG not in files:
+        raise UsageError(f"{label!r} keeps no config. Pass config=, or `convert` the model's whole folder.")
+    model_type = _parsed(files, _CONFIG, label).get("model_type")
+    config_class = getattr(model_class, "config_class", None)
+    if getattr(config_class, "model_type", None) != model_type or config_class is None:
+        if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+            raise UnsupportedError(
+                f"{label!r} is of the model type {model_type!r}, which transformers {transformers.__version__} lacks, "
+                "and code that a file names is never run. Upgrade transformers, or import the model's class yourself "
+                "and pass it as model_class."
+            )
+        config_class = transformers.CONFIG_MAPPING[model_type]
+    return _built(config_class, files, _CONFIG, label)
+
+
+def _parsed(files: Mapping[str, bytes], name: str, label: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(files[name], object_hook=without_kernels)
+    except (ValueError, RecursionError) as error:
+        raise damaged(label, f"its {name} is not JSON ({error})") from None
+    if not isinstance(settings, dict):
+        raise damaged(label, f"its {name} is not a JSON object")
+    decoded: dict[str, Any] = transformers.PreTrainedConfig._decode_special_floats(settings)
+    return decoded
+
+
+def _built(config_class: Any, files: Mapping[str, bytes], name: str, label: str) -> Any:
+    settings = _parsed(files, name, label)
+    try:
+        return config_class.from_dict(settings)
+    except Exception as error:  # Each model validates in its own way.
+        argument = name.removesuffix(".json")
+        raise UnsupportedError(f"transformers refuses the {name} of {label!r}. Pass {argument}=. {error}") from error
+
+
+def _is_model_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, transformers.PreTrainedModel)
+
+
+def _concrete_class(model_class: Any, config: Any) -> tuple[Any, Any]:
+    """The class, and the part of the config that it takes. An Auto class itself would look for remote code."""
+    named = [name for name in config.architectures or () if isinstance(name, str)]
+    if model_class is None:
+        model_class = getattr(transformers, named[0], None) if named else None
+        if not _is_model_class(model_class):
+            raise UsageError(
+                f"The config's architectures, {named}, name no model of transformers. Pass model_class, such as "
+                "transformers.AutoModelForCausalLM."
+            )
+    elif isinstance(model_class, type) and (mapping := getattr(model_class, "_model_mapping", None)) is not None:
+        if type(config) not in mapping:
+            raise UsageError(f"{model_class.__name__} has no model for a {type(config).__name__}. Pass another class.")
+        choices = mapping[type(config)]
+        choices = choices if isinstance(choices, list | tuple) else [choices]
+        model_class = next((choice for choice in choices if choice.__name__ in named), choices[0])
+    elif not _is_model_class(model_class):
+        raise UsageError(f"model_class must be an Auto class or a model class of transformers, not {model_class!r}.")
+    wanted = model_class.config_class
+    if wanted is not None and not isinstance(config, wanted):
+        if not isinstance(text_config := config.get_text_config(), wanted):
+            raise UsageError(
+                f"A {model_class.__name__} takes a {wanted.__name__}, not a {type(config).__name__}. "
+                "Pass another class or config."
+            )
+        config = text_config
+    return model_class, config

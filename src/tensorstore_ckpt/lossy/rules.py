@@ -1,0 +1,195 @@
+"""Rules: options for the tensors whose names fit a pattern."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+from ..arrays.tensor_data import TensorData
+from ..errors import UsageError, suggestion
+from ..format.dtypes import cast_target
+from ..format.layout import CodecName
+from ..storage import places
+from ..storage.text import read_text
+
+CODEC_NAMES: tuple[CodecName, ...] = ("auto", "zstd", "lz4", "gzip", "none")
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a name is the pattern itself, or fits it as a shell wildcard whose `*` also crosses "/"."""
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def pattern_list(patterns: str | Iterable[str], argument: str) -> tuple[str, ...]:
+    listed = tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise UsageError(f"{argument} must be a pattern such as '*.weight' or a list of them, not {patterns!r}.")
+    return listed
+
+
+def checked_codec(codec: str) -> CodecName:
+    for known in CODEC_NAMES:
+        if codec == known:
+            return known
+    raise UsageError(f"Unknown codec {codec!r}. {suggestion(str(codec), CODEC_NAMES, f'Use one of {CODEC_NAMES}.')}")
+
+
+def integer(value: Any) -> int | None:
+    return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
+
+
+def _within(value: object, most: float) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= most
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rule:
+    """Options for the tensors whose names fit `pattern` and none of `exclude`. The first rule that matches wins.
+
+    `chunks` is a chunk shape, with None or -1 for a whole axis; a rule that has it matches only tensors with that many
+    axes. The other options lose information, and apply to floating tensors with at least one axis. `prune` zeroes that
+    fraction of each tensor, or with `prune_scope="model"` of all that the rule matches; `prune_below` zeroes smaller
+    magnitudes. `dtype` casts. `bits` quantizes in groups of `group_size` elements (64 by default) or by "channel".
+    """
+
+    pattern: str
+    _: dataclasses.KW_ONLY
+    codec: str | None = None
+    chunks: Sequence[int | None] | None = None
+    dtype: Any = None
+    bits: int | None = None
+    group_size: int | str | None = None
+    prune: float | None = None
+    prune_scope: str = "tensor"
+    prune_below: float | None = None
+    exclude: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.codec is not None:
+            checked_codec(self.codec)
+        for holds, demand in self._demands():
+            if not holds:
+                raise UsageError(f"In {self}, {demand}.")
+        dtype = cast_target(self.dtype)
+        if dtype is not None and dtype.name == "float8_e8m0fnu":
+            raise UsageError(f"In {self}, dtype must have a sign and a zero. Choose another floating type.")
+        chunks = None if self.chunks is None else tuple(None if step == -1 else integer(step) for step in self.chunks)
+        tidy = {"exclude": pattern_list(self.exclude, "exclude"), "dtype": dtype and dtype.name, "chunks": chunks}
+        for name, value in (tidy | {"bits": integer(self.bits)}).items():
+            object.__setattr__(self, name, value)
+
+    def _demands(self) -> list[tuple[bool, str]]:
+        steps = () if self.chunks is None else self.chunks
+        sound_chunks = isinstance(steps, Sequence) and all(s is None or s == -1 or (integer(s) or 0) > 0 for s in steps)
+        sound_group = self.group_size == "channel" or (integer(self.group_size) or 0) > 0
+        return [
+            (isinstance(self.pattern, str), "the pattern must be a string such as '*.weight'"),
+            (sound_chunks, "chunks must list a positive integer, None or -1 for each axis"),
+            (self.bits is None or integer(self.bits) in (8, 4, 2), "bits must be 8, 4 or 2"),
+            (self.bits is None or self.chunks is None, "chunks cannot go with bits, since codes have one axis"),
+            (self.group_size is None or sound_group, "group_size must be a positive integer or 'channel'"),
+            (self.group_size is None or self.bits is not None, "group_size needs bits"),
+            (self.prune is None or _within(self.prune, 1), "prune must be a fraction from 0 to 1"),
+            (self.prune_scope in ("tensor", "model"), "prune_scope must be 'tensor' or 'model'"),
+            (self.prune_scope == "tensor" or self.prune is not None, "prune_scope needs prune"),
+            (self.prune_below is None or _within(self.prune_below, 1e308), "prune_below must be a magnitude"),
+            (self.prune is None or self.prune_below is None, "prune and prune_below exclude each other"),
+        ]
+
+    def __repr__(self) -> str:
+        fields = [field for field in dataclasses.fields(self)[1:] if getattr(self, field.name) is not field.default]
+        options = "".join(f", {field.name}={getattr(self, field.name)!r}" for field in fields)
+        return f"Rule({self.pattern!r}{options})"
+
+
+def is_lossy(rule: Rule) -> bool:
+    return any(option is not None for option in (rule.dtype, rule.bits, rule.prune, rule.prune_below))
+
+
+Rules: TypeAlias = Iterable[Rule] | Rule | str | os.PathLike[str]
+
+
+def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
+    """The `[[rule]]` tables of a TOML file."""
+    import tomllib
+
+    label = places.resolve(path)
+    try:
+        document = tomllib.loads(read_text(label))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{label!r} is not valid TOML: {error}. Mend that line.") from None
+    _check_keys(label, document, ["rule"])
+    tables = document.get("rule")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise UsageError(f"{label!r} must start each rule with the line [[rule]].")
+    rules = []
+    for number, table in enumerate(tables, 1):
+        _check_keys(label, table, [field.name for field in dataclasses.fields(Rule)])
+        try:
+            rules.append(Rule(**({"pattern": None} | table)))
+        except UsageError as error:
+            raise UsageError(f"{label!r}, rule {number}: {error}") from None
+    return rules
+
+
+def _check_keys(label: str, table: dict[str, Any], known: list[str]) -> None:
+    for key in table:
+        if key not in known:
+            raise UsageError(f"{label!r} has the unknown key {key!r}. {suggestion(key, known, f'Use one of {known}.')}")
+
+
+class RuleList:
+    """The `rules=` of one call. It notes which of them had an effect."""
+
+    def __init__(self, rules: Rules) -> None:
+        if isinstance(rules, str | os.PathLike):
+            rules = read_rules(rules)
+        self.rules = tuple(rules) if isinstance(rules, Iterable) else (rules,)
+        if not all(isinstance(rule, Rule) for rule in self.rules):
+            raise UsageError(f"rules must be a list of tensorstore_ckpt.Rule, or a TOML file's path, not {rules!r}.")
+        self._idle = dict.fromkeys(self.rules)
+        self._idle_excludes = dict.fromkeys(
+            pattern for rule in filter(is_lossy, self.rules) for pattern in rule.exclude
+        )
+        self.lossy = any(map(is_lossy, self.rules))
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
+        """The rule of one tensor with these tied names."""
+        self.note_names(names)
+        axes = None if data.kind.encoding else len(data.arrays[0].shape)
+        for rule in self.rules:
+            if (
+                any(matches(name, rule.pattern) for name in names)
+                and (rule.chunks is None or len(rule.chunks) == axes)
+                and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
+            ):
+                if not is_lossy(rule):
+                    self.mark_effective(rule)
+                return rule
+        return None
+
+    def mark_effective(self, rule: Rule) -> None:
+        self._idle.pop(rule, None)
+
+    def note_names(self, names: Sequence[str]) -> None:
+        for pattern in list(self._idle_excludes):
+            if any(matches(name, pattern) for name in names):
+                self._idle_excludes.pop(pattern, None)
+
+    def idle_excludes(self) -> list[str]:
+        return [
+            f"exclude={pattern!r} matches no tensor. A pattern must match a whole name, with the keys above it."
+            for pattern in self._idle_excludes
+        ]
+
+    def complaints(self) -> list[str]:
+        idle = [f"{rule} applies to no tensor. Check its pattern and the rules before it." for rule in self._idle]
+        return idle + self.idle_excludes()

@@ -1,0 +1,274 @@
+"""A run's folder: the steps that it holds, and the only code that renames or deletes them.
+
+Three rules keep every step loadable, whenever the process dies. A step is deleted only once a newer one is on the disk
+and in the history. A delta goes before its base. A file that is not provably ours is never touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..errors import CheckpointError, CorruptError, MissingFileError, ReplacedError, UnsupportedError, damaged
+from ..sharded.folder import is_sharded
+from ..storage import places
+from ..storage.urls import Url
+from .history import BucketHistory, History, StepRecord
+from .lock import FileLock, WriterLock
+from .names import Listing, Names, listing_of
+from .ownership import Ownership
+from .retention import Best, Candidate, Policy, ranked, survivors
+from .step_files import NewerRunError, StepFile, check_recognisable, delete_step, move_step, read_step, step_version
+
+# A listing that meets the writer's renames and deletions is taken again.
+_LISTINGS = 100
+# The steps, those that are broken, and those that are pinned.
+_Found = tuple[dict[int, StepFile], dict[int, CheckpointError], dict[int, str]]
+
+
+class RunFolder:
+    def __init__(self, directory: str, prefix: str) -> None:
+        self.names = Names(directory, prefix)
+        self.lock = WriterLock(directory)
+        self.history = History(self.names)
+        # In rising order.
+        self.files: dict[int, StepFile] = {}
+        # Steps that do not even open. They are never deleted.
+        self.broken: dict[int, CheckpointError] = {}
+        # Held by whoever reads or changes the fields, since a background save changes them too.
+        self.guard = threading.RLock()
+        self._pinned: dict[int, str] = {}
+        self._cache: dict[str, tuple[object, StepFile | None]] = {}
+        # So that a save costs the same however many steps are kept, `surplus` stops looking at those kept for good.
+        self._in_question: set[int] = set()
+        self._needed_for_good: set[int] = set()
+
+    @property
+    def latest(self) -> int | None:
+        return next(reversed(self.files), None)
+
+    @property
+    def saved_policy(self) -> Policy:
+        """The policy under which the latest step was saved."""
+        return Policy() if self.latest is None else self.files[self.latest].policy
+
+    def acquire(self, take_over: bool) -> None:
+        """Become the writer, scan, and complete the history. Only in a bucket can it `take_over` from another."""
+        directory = self.names.directory
+        if isinstance(directory, Url):
+            self.lock = Ownership(directory, take_over)
+            self.history = BucketHistory(self.names, self.lock.check)
+        else:
+            self.lock, self.history = FileLock(directory), History(self.names)
+        for event in self.scan():
+            self.history.append(event)
+
+    def release(self) -> None:
+        try:
+            if self.lock.is_ours and not self.lock.lost:
+                self.history.close()
+        finally:
+            self.lock.release()
+
+    def renew_guard(self) -> None:
+        """An interrupt at the very end of a `with` block can keep it from letting go."""
+        self.guard = threading.RLock()
+
+    def scan(self) -> list[dict[str, Any]]:
+        """Learn everything from the disk, and change nothing there. If it fails, the steps are as they were.
+
+        Returns the events that the history lacked.
+        """
+        with self.guard:
+            listing = listing_of(self.names.directory)
+            self.history.read(listing)
+            try:
+                self.files, self.broken, self._pinned = self._read_until_stable(self._step_names(listing))
+            finally:  # Each step must have its record, even after a rollback in the history.
+                unrecorded = self._unrecorded()
+                for event in unrecorded:
+                    self.history.apply(event)
+            self._reconsider()
+            return unrecorded
+
+    def _read_until_stable(self, names: Listing) -> _Found:
+        for _ in range(_LISTINGS):
+            found = self._read_files(names)
+            before, names = names, self._step_names(listing_of(self.names.directory))
+            if names == before:
+                break
+        return found
+
+    def _reconsider(self) -> None:
+        self._in_question, self._needed_for_good = set(self.files), set()
+
+    def _step_names(self, listing: Listing) -> Listing:
+        return {name: listed for name, listed in listing.items() if name.startswith(f"{self.names.prefix}-")}
+
+    def _read_files(self, names: Listing) -> _Found:
+        files: dict[int, StepFile] = {}
+        broken: dict[int, CheckpointError] = {}
+        pinned: dict[int, str] = {}
+        self._cache = {name: self._cache[name] for name in names if name in self._cache}
+        for step in sorted(found for found in map(self.names.step_of, names) if found is not None):
+            try:
+                file = self._read(step, self.names.name(step), names)
+            except CorruptError as error:
+                broken[step] = error
+                continue
+            if file is not None and file.base is not None and file.base not in files:
+                cause = f"its base, {self.names.name(file.base)!r}, is missing or damaged"
+                broken[step] = damaged(self.names.path(step), cause)
+                pinned[file.base] = f"base of damaged {step}"
+            elif file is not None:
+                files[step] = file
+        for name in names:
+            if (aside := self.names.step_set_aside(name)) is not None:
+                with contextlib.suppress(CorruptError):
+                    file = self._read(aside, name, names)
+                    if file is not None and file.base is not None:  # What is left of it can be read only with its base.
+                        pinned[file.base] = f"base of {name}"
+        return files, broken, pinned
+
+    def _read(self, step: int, name: str, listing: Listing) -> StepFile | None:
+        path = self.names.at(name)
+        version = listing[name] or step_version(path)
+        if version is None:
+            return None
+        try:
+            if name not in self._cache or self._cache[name][0] != version:
+                self._cache[name] = version, read_step(self.names, step, path)
+            return self._cache[name][1]
+        except (FileNotFoundError, ReplacedError):
+            return None
+        except NewerRunError:
+            raise
+        except UnsupportedError:
+            # A follower may meet the empty folder of a step that is being deleted.
+            if not (self._was_saved(step) or is_sharded(path)) or step_version(path) is None:
+                return None
+            check_recognisable(path)
+            raise  # Perhaps of a newer release. To go on from an older step would lose work.
+
+    def _was_saved(self, step: int) -> bool:
+        return step in self.history.records and self.history.records[step].id is not None
+
+    def _unrecorded(self) -> list[dict[str, Any]]:
+        """What the files know and the history does not, after a crash or the loss of the history."""
+        events, records = [], self.history.records
+        for step, file in self.files.items():
+            known = records.get(step)
+            if known is None or any(
+                getattr(known, name) != file.event[name] for name in ("id", "time", "stored_bytes")
+            ):
+                events.append(file.event)
+        if self.latest is not None:
+            for step, metrics in self.files[self.latest].best_metrics.items():
+                known_names = records[step].metrics if step in records else {}
+                lost = {name: value for name, value in metrics.items() if name not in known_names}
+                if lost and step in self.files:
+                    events.append({"step": step, "time": self.files[step].event["time"], "metrics": lost})
+        return events
+
+    def vanished(self) -> list[int]:
+        """The saved steps that are not there, though no writer would have deleted them."""
+        latest = -1 if self.latest is None else self.latest
+        saved = {step: Candidate(found.metrics) for step, found in self.history.records.items() if found.id is not None}
+        kept = survivors(saved, self.saved_policy, self._pinned)
+        absent = saved.keys() - self.files.keys() - self.broken.keys()
+        return sorted(step for step in absent if step > latest or step in kept)
+
+    def _candidates(self, steps: Iterable[int]) -> dict[int, Candidate]:
+        return {step: Candidate(self.history.records[step].metrics, self.files[step].base) for step in steps}
+
+    def reasons(self, policy: Policy) -> dict[int, list[str]]:
+        with self.guard:
+            return survivors(self._candidates(self.files), policy, self._pinned)
+
+    def best_metrics(self, best: Best | None) -> dict[int, dict[str, float]]:
+        """Of the best steps, the very best first."""
+        with self.guard:
+            steps = ranked(self._candidates(self._in_question), best)
+            return {step: self.history.records[step].metrics for step in steps}
+
+    def records(self, policy: Policy) -> list[StepRecord]:
+        with self.guard:
+            reasons, records = self.reasons(policy), self.history.records
+            return [
+                replace(found, metrics=dict(found.metrics), kept=tuple(reasons.get(step, ())))
+                for step, found in sorted(records.items())
+            ]
+
+    def record(self, event: dict[str, Any]) -> None:
+        with self.guard:
+            step = event["step"]
+            old = self.history.records[step].metrics if step in self.files else None
+            self.history.append(event)
+            if old is not None:
+                self._in_question.add(step)
+                if any(old.get(name, value) != value for name, value in event["metrics"].items()):
+                    self._reconsider()  # If the best step got worse, any other may take its place.
+
+    def add(self, file: StepFile, timings: dict[str, float]) -> None:
+        """Take note of a step that has just been committed."""
+        step = file.event["step"]
+        with self.guard:
+            # Metrics that were recorded while the save ran are the newer ones.
+            known = self.history.records.get(step)
+            event = file.event | timings | ({"metrics": file.event["metrics"] | known.metrics} if known else {})
+            replaced, self.files[step] = self.files.get(step), file
+            self._in_question.add(step)
+            if replaced is not None:
+                self._reconsider()
+            self.history.apply(event)  # The step exists, even if the history cannot be written.
+            self.history.append(event, flush=True)
+
+    def surplus(self, policy: Policy) -> list[int]:
+        """The steps that `policy` does not keep."""
+        with self.guard:
+            candidates = self._candidates(self._in_question)
+            pinned = {step: "" for step in candidates if step in self._pinned or step in self._needed_for_good}
+            kept = survivors(candidates, policy, pinned)
+            contenders = {*ranked(candidates, policy.keep_best), *sorted(kept)[-(policy.keep_last or 1) :]}
+            for step in sorted(kept, reverse=True):
+                if policy.keeps_for_good(step) or step in self._needed_for_good:
+                    if (base := candidates[step].base) is not None:
+                        self._needed_for_good.add(base)
+                    if step not in contenders:
+                        self._in_question.discard(step)
+            return sorted(candidates.keys() - kept.keys())
+
+    def delete(self, steps: Iterable[int]) -> None:
+        bases: set[int | None] = set()
+        for step in sorted(steps, reverse=True):
+            path = self.names.path(step)
+            if step in bases:  # After a power cut, a delta must not come back without its base.
+                places.flush_folder(self.names.directory)
+            if (found := self._still_ours(step)) is not None:
+                self.lock.check()
+                delete_step(path, found.sharded)
+            with self.guard:
+                bases.add(self.files.pop(step).base)
+                self._in_question.discard(step)
+
+    def _still_ours(self, step: int) -> StepFile | None:
+        """None if the step is gone, or something else has been put under its name since we looked."""
+        try:
+            return read_step(self.names, step, self.names.path(step))
+        except (CorruptError, UnsupportedError, FileNotFoundError):
+            return None
+
+    def set_aside(self, step: int) -> str:
+        """Rename a damaged step, and say so in a sentence."""
+        aside = self.names.unused_aside(step)
+        if not move_step(self.names.path(step), self.names.at(aside), self.lock.check):
+            return f"Step {step} has disappeared."
+        return f"Step {step} does not load, and was set aside as {aside!r}."
+
+    def missing(self, step: int | None) -> MissingFileError:
+        steps = list(self.files)
+        have = f"Its last steps are {steps[-10:]}." if steps else "It has none yet: check latest_step for None first."
+        return MissingFileError(f"{self.names.directory!r} has no step{'' if step is None else f' {step}'}. {have}")

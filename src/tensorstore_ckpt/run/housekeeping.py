@@ -1,0 +1,89 @@
+"""Work on a run from outside its job: finding it in a folder, and deleting what it no longer needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ..errors import CheckpointError, MissingFileError, UsageError
+from ..format.index import INDEX_NAME, attempt_of
+from ..sharded.folder import ABANDONED_SECONDS, clear_failed_attempts
+from ..storage import places
+from .folder import RunFolder
+from .leftovers import leftovers, remove_leftovers
+from .names import listing_of, prefixes_among, run_directory
+from .resuming import read_step_with
+from .retention import Policy
+from .step_files import read_through
+
+
+@dataclass(frozen=True)
+class Collection:
+    kept: dict[int, list[str]]
+    deleted: list[int]
+    temporary_files: list[str]
+    # Of the steps.
+    freed_bytes: int
+
+
+def find_run(directory: str, prefix: str | None) -> RunFolder:
+    """The scanned run. `prefix` may be left out if the folder holds only one."""
+    path = run_directory(directory)
+    if not places.is_folder(path):
+        raise MissingFileError(f"{path!r} is not a folder. Name the one that the CheckpointManager was given.")
+    prefixes = prefixes_among(listing_of(path))
+    if not prefixes:
+        raise MissingFileError(f"{path!r} holds no run. Name the folder that the CheckpointManager was given.")
+    if prefix not in prefixes and (prefix is not None or len(prefixes) > 1):
+        raise UsageError(f"The runs in {path!r} have the prefixes {sorted(prefixes)}. Choose one with --prefix.")
+    folder = RunFolder(path, prefix or prefixes.pop())
+    folder.scan()
+    return folder
+
+
+def collect_pieces(directory: str, dry_run: bool, force: bool) -> Collection | None:
+    """Clear the failed attempts in the folder of one sharded checkpoint. None for any other folder."""
+    path = run_directory(directory)
+    names = listing_of(path) if places.is_folder(path) else {}
+    if prefixes_among(names) or not (INDEX_NAME in names or any(map(attempt_of, names))):
+        return None
+    cleared = clear_failed_attempts(path, 0 if force else ABANDONED_SECONDS, dry_run)
+    return Collection({}, [], _within(path, cleared), 0)
+
+
+def _within(folder: str, paths: Iterable[str]) -> list[str]:
+    return [path[len(folder) :].lstrip("/" + os.sep) for path in paths]
+
+
+def collect_garbage(
+    folder: RunFolder, adjust: Callable[[Policy], Policy], dry_run: bool, force: bool = False
+) -> Collection:
+    """Apply the policy of the latest step, as `adjust` changes it. A dry run needs no lock.
+
+    `force` says that no job writes the run, though the last one in its bucket did not close it.
+    """
+    try:
+        if not dry_run:
+            folder.acquire(take_over=force)
+        kept = folder.reasons(adjust(folder.saved_policy))
+        doomed = [step for step in folder.files if step not in kept]
+        freed = sum(folder.files[step].stored_bytes for step in doomed)
+        left = leftovers(folder, idle=True)
+        if doomed:
+            _check_latest(folder, max(kept.keys() | folder.broken.keys()))
+        if not dry_run:
+            remove_leftovers(folder, left)
+            folder.delete(doomed)
+        return Collection(kept, doomed, _within(folder.names.directory, left), freed)
+    finally:
+        folder.release()
+
+
+def _check_latest(folder: RunFolder, step: int) -> None:
+    """The steps about to go may be the only whole ones."""
+    try:
+        read_step_with(read_through, folder, step, None)
+    except CheckpointError as error:
+        error.args = (f"Nothing was deleted, because the latest step does not load. {error}",)
+        raise

@@ -1,0 +1,307 @@
+"""`CheckpointManager`: the checkpoints of one training run."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from types import EllipsisType, FrameType
+from typing import Any
+
+from ..errors import CheckpointWarning, UsageError
+from ..storage.urls import StorageOptions, Url
+from ..writing.session import SaveReport
+from .arguments import (
+    checked_base,
+    checked_entry,
+    checked_load_options,
+    checked_metadata,
+    optional_number,
+    whole_number,
+)
+from .folder import RunFolder
+from .history import StepRecord
+from .names import run_directory
+from .rank_group import RankCrew
+from .retention import Best
+from .run import Run
+from .schedule import Preemption, Schedule
+from .single_process import Crew, Standing
+from .statistics import RunStatistics, statistics_of
+
+
+class CheckpointManager:
+    """Saves the steps of a run into a folder, deletes those that are no longer wanted, and resumes.
+
+    `every` is a number of steps, a `timedelta`, or text such as "2 epochs" or "15 minutes". `keep_last=None` keeps
+    every step. A `keep_` argument that is left out is as the run last had it; a new run keeps its last 5 steps.
+    `metadata` goes into each step, and `options` are those of `save`. Opening for writing locks the folder and reads
+    the latest step through, so that `latest_step` is one that loads. Use it from one thread at a time.
+
+    `directory` may lie in a bucket, where opening for writing takes the run over from any other writer. With a
+    `process_group`, steps are sharded, and every rank must open the run and call its methods together.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep_last: int | EllipsisType | None = ...,
+        keep_every: int | EllipsisType | None = ...,
+        keep_best: Best | EllipsisType | None = ...,
+        every: int | str | timedelta | None = None,
+        delta: bool = False,
+        background: bool = False,
+        readonly: bool = False,
+        prefix: str = "step",
+        handle_sigterm: bool = False,
+        metadata: Mapping[Any, Any] | None = None,
+        process_group: Any = None,
+        storage_options: StorageOptions = None,
+        **options: Any,
+    ) -> None:
+        self._crew = Crew() if process_group is None else RankCrew(process_group)
+        self._background, self._readonly = background, readonly
+        self._preemption: Preemption | None = None
+        self._epoch: int | None = None
+        self._closed = self._should_stop = False
+
+        def set_up() -> tuple[dict[str, Any]]:
+            self._folder = RunFolder(run_directory(directory, storage_options), prefix)
+            self._schedule, self._metadata = Schedule(every), checked_metadata(metadata)
+            base = checked_base(options.pop("base", None), delta, self._folder.names, storage_options)
+            if options.get("container") not in (None, "file"):
+                raise UsageError("A step is one file, or one from each rank. Leave container= out, and use `convert`.")
+            keep = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+            given = {name: value for name, value in keep.items() if value is not ...}
+            options.update(base=None if readonly else base, storage_options=storage_options)
+            self._run = Run(self._folder, given, delta, base, options)
+            self._crew.take(self._run, options)
+            self._preemption = Preemption() if handle_sigterm and not readonly else None
+            shared = {"background": background, "readonly": readonly, "handle_sigterm": handle_sigterm}
+            return ({"prefix": prefix, "schedule": repr(self._schedule), **shared},)
+
+        try:
+            self._crew.agree("CheckpointManager", set_up)
+            if not readonly:
+                self._crew.lead(lambda: self._run.open(self._crew.check))
+                self._restart_schedule()
+            elif process_group is not None:
+                self._crew.lead(self._run.refresh)
+            self._warn(stacklevel=3)
+        except BaseException:
+            self._release()
+            raise
+
+    @property
+    def steps(self) -> list[int]:
+        """The saved steps, in rising order. Like `latest_step` and `best_step`, it waits for a running save.
+
+        With a process group the three neither wait nor communicate: they tell how the last method left the run.
+        """
+        return list(self._look().steps)
+
+    @property
+    def latest_step(self) -> int | None:
+        return self._look().latest
+
+    @property
+    def best_step(self) -> int | None:
+        """None while no saved step has the metric of `keep_best`."""
+        standing = self._look()
+        if standing.ranking is None and standing.latest is not None:
+            raise UsageError("This run ranks no steps. Pass keep_best=tensorstore_ckpt.Best('loss', 'min').")
+        return standing.best
+
+    @property
+    def history(self) -> list[StepRecord]:
+        """Every step that was saved or recorded, deleted ones included, in rising order."""
+        self._look(details=True)
+        return self._run.records()
+
+    @property
+    def statistics(self) -> RunStatistics:
+        self._look(details=True)
+        return statistics_of(self._folder, (None, None, None) if self._readonly else self._schedule.upcoming())
+
+    @property
+    def should_stop(self) -> bool:
+        """With `handle_sigterm`: whether the signal has come, and a step has since been saved to the disk."""
+        return self._should_stop
+
+    def path(self, step: int) -> Path | str:
+        """Where a step is, or would be. In a bucket that is a plain address, which holds no credentials."""
+        path = self._folder.names.path(whole_number(step, "step", 0))
+        return str(path) if isinstance(path, Url) else Path(path)
+
+    def should_save(self, step: int, epoch: int | None = None) -> bool:
+        """Whether `every`, or a SIGTERM, asks for a save now. With no `every`, each new step does."""
+
+        def is_due() -> bool:
+            self._epoch = optional_number(epoch, "epoch")
+            return self._schedule.is_due(whole_number(step, "step", 0), self._epoch) or self._preempted()
+
+        self._refuse_reentry("should_save")
+        self._enter(block=False, writing=True)
+        ranks_may_differ = self._schedule.goes_by_time or self._preemption is not None
+        return self._crew.anywhere("should_save", is_due) if ranks_may_differ else is_due()
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        epoch: int | None = None,
+        metadata: Mapping[Any, Any] | None = None,
+    ) -> SaveReport | None:
+        """Save a step, whatever the schedule says. The latest step may be saved again; a lower one is refused.
+
+        In the background it returns None, once the state is copied.
+        """
+        self._refuse_reentry("save")
+        started, preempted = time.perf_counter(), self._preempted()
+        step, numbers, epoch, own = self._crew.agree(
+            "save", lambda: (*checked_entry(step, metrics, epoch), checked_metadata(metadata))
+        )
+        epoch = self._epoch if epoch is None else epoch
+        self._enter(writing=True)
+        if self._preemption is not None:
+            preempted = self._crew.anywhere("save", lambda: preempted)
+        request = {"step": step, "epoch": epoch, "metadata": self._metadata | own, "metrics": numbers}
+        with self._run.changing():
+            report = self._crew.save(state, request, started, self._background and not preempted)
+        self._should_stop |= preempted
+        self._schedule.restart(step, epoch)
+        self._warn(stacklevel=3)
+        return report
+
+    def record(self, step: int, metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
+        """Add metrics to the history, with no save. Those of a saved step count for `keep_best`."""
+        self._refuse_reentry("record")
+        entry = self._crew.agree("record", lambda: checked_entry(step, metrics, epoch))
+        self._enter(block=False, writing=True)
+        latest = self._crew.standing.latest
+        with self._run.changing():
+            self._crew.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
+
+    def load(self, step: int | None = None, *, into: Any = None, **options: Any) -> Any:
+        """The state of a step, by default of the newest that is whole. `options` are those of `load`.
+
+        `into` is a state, perhaps of DTensors, to fill in place. Its options are strict, prefix, base and threads.
+        """
+        self._refuse_reentry("load")
+        step, given = self._crew.agree(
+            "load",
+            lambda: (optional_number(step, "step"), checked_load_options(options, step is None, into is not None)),
+        )
+        self._enter()
+        latest = self._crew.standing.latest
+        try:
+            with self._run.changing():
+                return self._crew.load(step, into, given)
+        finally:
+            if self._crew.standing.latest != latest:
+                self._restart_schedule()
+            self._warn(stacklevel=3)
+
+    def rewind(self, step: int) -> None:
+        """Delete every step after this one, and their history. It deletes nothing unless `step` loads."""
+        self._refuse_reentry("rewind")
+        (step,) = self._crew.agree("rewind", lambda: (whole_number(step, "step", 0),))
+        self._enter(writing=True)
+        with self._run.changing():
+            self._crew.lead(lambda: self._run.rewind(step, self._crew.check))
+        self._restart_schedule()
+        self._warn(stacklevel=3)
+
+    def wait(self) -> None:
+        """Return once the last save is on the disk, or raise its error."""
+        self._refuse_reentry("wait")
+        self._crew.agree("wait", lambda: (None,))
+        self._enter()
+        self._crew.lead(self._run.refresh)
+
+    def close(self) -> None:
+        """Wait, then release the folder. The manager can still be read from, like a follower."""
+        self._close(in_step=True)
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._close(in_step=kind is None)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else "readonly" if self._readonly else "writing"
+        return f"<CheckpointManager {self._folder.names.directory!r}, {state}>"
+
+    def _close(self, in_step: bool) -> None:
+        """It is safe to repeat, and so finishes a call that was interrupted."""
+        self._refuse_reentry("close")
+        try:
+            self._crew.finish(in_step)
+            self._warn(stacklevel=4)
+        finally:
+            # After Ctrl-C the save may still run, and the folder is not free until it ends.
+            if not self._crew.is_saving:
+                self._release()
+
+    def _release(self) -> None:
+        self._closed = True
+        if self._preemption is not None:
+            self._preemption.close()
+        if hasattr(self._crew, "run"):
+            self._crew.release()
+
+    def _is_reentered(self) -> bool:
+        """Whether this call comes from a signal handler or a callback, in the middle of another call of this manager.
+
+        The stack tells. A flag would stay set if Ctrl-C came just before it is cleared.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_globals is globals():
+            frame = frame.f_back
+        while frame is not None and not (frame.f_globals is globals() and frame.f_locals.get("self") is self):
+            frame = frame.f_back
+        return frame is not None
+
+    def _refuse_reentry(self, method: str) -> None:
+        if self._is_reentered():
+            raise UsageError(
+                f"Cannot call {method}() from a signal handler or a callback while this thread is in another call of "
+                "the manager. To save on preemption, open the run with handle_sigterm=True, or have the handler set a "
+                "flag and save from the loop."
+            )
+
+    def _enter(self, block: bool = True, writing: bool = False) -> None:
+        """Every method starts here, so that no error of a background save goes unseen."""
+        if writing and (self._closed or self._readonly):
+            remedy = "is closed. Open it again" if self._closed else "is readonly. Open it without readonly=True"
+            raise UsageError(f"The run {self._folder.names.directory!r} {remedy} to write.")
+        self._crew.settle(block)
+        self._warn(stacklevel=4)
+
+    def _look(self, details: bool = False) -> Standing:
+        if not self._is_reentered():
+            self._crew.look(details)
+            self._warn(stacklevel=4)
+        return self._crew.standing
+
+    def _warn(self, stacklevel: int) -> None:
+        while self._run.writer.warnings:
+            warning = self._run.writer.warnings.pop(0)
+            if isinstance(warning, str):
+                warnings.warn(warning, CheckpointWarning, stacklevel=stacklevel)
+            else:
+                warning()
+
+    def _preempted(self) -> bool:
+        return self._preemption is not None and self._preemption.signalled and not self._should_stop
+
+    def _restart_schedule(self) -> None:
+        self._schedule.restart(self._crew.standing.latest, self._crew.standing.latest_epoch)

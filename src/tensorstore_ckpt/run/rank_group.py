@@ -1,0 +1,284 @@
+"""A manager's calls in a process group. The first rank decides, and tells the others what to read and what came of it.
+
+The ranks talk only on the caller's thread and in the order of its calls, so they cannot get in the way of the
+collectives of training. A background save therefore writes its pieces on a thread, but commits in a later call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import CheckpointError, UsageError
+from ..sharded.collective import load_sharded, load_whole
+from ..sharded.group import Failure, Group
+from ..sharded.options import checked_options
+from ..sharded.rank_state import Share
+from ..storage import places
+from ..writing.session import SaveReport
+from ..writing.snapshot import Buffers
+from .resuming import Reader
+from .retention import Best
+from .run import Run
+from .sharded_save import ShardedSave
+from .single_process import Call, Crew
+from .step_writer import Draft
+from .vacancy import check_room
+
+T = TypeVar("T")
+
+
+class _Standing(NamedTuple):
+    steps: list[int]
+    latest: int | None
+    latest_epoch: int | None
+    ranking: Best | None
+    best: int | None
+
+
+class _Order(NamedTuple):
+    """A step to read. It goes by its name, since a path may carry credentials."""
+
+    only_check: bool
+    name: str
+    outside_base: bool
+
+
+class _Outcome(NamedTuple):
+    result: Any
+    standing: _Standing | None
+    warnings: list[Any]
+
+
+class _Flight(NamedTuple):
+    save: ShardedSave
+    share: Share
+    step: int
+    base: int | None
+    started: float
+    # None unless it is in the background.
+    stalled: float | None
+    buffers: Buffers
+
+
+class RankCrew(Crew):
+    def __init__(self, process_group: Any) -> None:
+        super().__init__()
+        self._group = Group(process_group)
+        self.size, self._pid = self._group.size, os.getpid()
+        self._flight: _Flight | None = None
+        # Only the first rank has it.
+        self._draft: Draft | None = None
+
+    def take(self, run: Run, options: Mapping[str, Any]) -> None:
+        super().take(run, options)
+        self._options = {name: value for name, value in run.writer.options.items() if name != "container"}
+        checked_options(self._options)
+
+    def _meet(self, name: str, local: Callable[[], T], combine: Callable[[list[T]], Any]) -> Any:
+        def central(calls: list[tuple[str, T]]) -> list[Any]:
+            _check_alike([call for call, _ in calls], "is in")
+            return [combine([value for _, value in calls])] * self.size
+
+        if os.getpid() != self._pid:
+            raise UsageError("A forked process is no rank. Open the run there with readonly=True and no process group.")
+        return self._group.exchange(lambda: (name, local()), central)
+
+    def agree(self, name: str, arguments: Callable[[], Call]) -> Call:
+        own: list[Call] = []
+
+        def first_argument() -> Any:
+            own.append(arguments())
+            return own[0][0]
+
+        self._meet(name, first_argument, partial(_check_alike, verb=f"calls {name} with"))
+        return own[0]
+
+    def anywhere(self, name: str, condition: Callable[[], bool]) -> bool:
+        return bool(self._meet(name, condition, any))
+
+    def lead(self, job: Callable[[], T], changes_steps: bool = True, read: Reader[None] | None = None) -> T:
+        """`read` is what every rank does when the first asks for a step to be loaded."""
+        run, error = self.run, None
+        if self._group.rank == 0:
+            try:
+                result: Any = job()
+            except Exception as raised:
+                result, error = Failure.of(raised), raised
+            standing = self._standing_now() if changes_steps or error else None
+            outcome = self._group.announce(_Outcome(result, standing, run.writer.warnings))
+        else:
+            while isinstance(outcome := self._group.announce(None), _Order):
+                with contextlib.suppress(CheckpointError):  # The first rank has it too, and decides what it means.
+                    self._obey(outcome, read)
+            run.writer.warnings = outcome.warnings
+        self.standing = outcome.standing or self.standing
+        if isinstance(outcome.result, Failure):
+            if isinstance(error, CheckpointError):
+                raise error
+            raise outcome.result.error() from error
+        value: T = outcome.result
+        return value
+
+    def _standing_now(self) -> _Standing:
+        run = self.run
+        return _Standing(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
+
+    def _ask(self, read: Reader[None] | None, path: str, base: Any) -> list[Failure | None]:
+        order = _Order(read is None, places.split(path)[1], base is not None)
+        return self._obey(self._group.announce(order), read)
+
+    def _obey(self, order: _Order, read: Reader[None] | None) -> list[Failure | None]:
+        """Of a check, what each rank found in its share."""
+        path, base = self.run.folder.names.at(order.name), self.run.base if order.outside_base else None
+        if not order.only_check:
+            assert read is not None
+            read(path, base)
+            return []
+
+        def check_share() -> list[Failure]:
+            try:
+                self._read_through(path, base, self._share_of(self._group.rank))
+            except CheckpointError as error:
+                return [Failure.of(error)]
+            return []
+
+        return [found[0] if found else None for found in self._group.from_all(check_share)]
+
+    def _share_of(self, rank: int) -> slice:
+        return slice(rank, None, self.size)
+
+    def check(self, path: str, base: Any) -> None:
+        for rank, failure in enumerate(self._ask(None, path, base)):
+            if failure is not None:
+                # One rank with a bad mount must not have whole steps set aside.
+                self._read_through(path, base, self._share_of(rank))
+                raise CheckpointError(
+                    f"Rank {rank} could not read {path!r}, though the first rank can. Give every rank the same "
+                    f"folder, on storage that they all share. {failure.message}"
+                )
+
+    def look(self, details: bool) -> None:
+        if details:
+            self.run.refresh()
+
+    def load(self, step: int | None, into: Any, options: Mapping[str, Any]) -> Any:
+        states: list[Any] = []
+
+        def read(path: str, base: Any) -> None:
+            given, group = self._reading_options(base, options), self._group
+            states[:] = [load_whole(path, group, **given) if into is None else load_sharded(into, path, group, **given)]
+
+        def ask(path: str, base: Any) -> None:
+            self._ask(read, path, base)
+
+        self.lead(lambda: self.run.load(step, ask, self.check), read=read)
+        return states[0]
+
+    def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
+        buffers = self._pool.take() if background else Buffers()
+
+        def stage() -> tuple[None, Share]:
+            share = Share(state)
+            if background:
+                share.stage(partial(buffers.capture, threads=self._threads))
+            return None, share
+
+        def begin() -> int | None:
+            self._draft = self.run.writer.begin(self.run.admit(request, sharded=True), self.check)
+            return self._draft.base
+
+        share, step = self.agree("save", stage)[1], request["step"]
+        base = self.lead(begin, changes_steps=False)
+        flight = _Flight(self._start(share, step, base, background), share, step, base, started, None, buffers)
+        if not background:
+            return self._land(flight)
+        self._flight = flight._replace(stalled=time.perf_counter() - started)
+        return None
+
+    def _start(self, share: Share, step: int, base: int | None, background: bool) -> ShardedSave:
+        names = self.run.folder.names
+        options = self._options if base is None else self._options | {"base": names.path(base)}
+        metadata = self._draft and self.run.writer.metadata_of(self._draft)
+        return ShardedSave(self._group, share, names.path(step), metadata, options, background)
+
+    def settle(self, block: bool) -> None:
+        flight = self._flight
+        if flight is None:
+            self.run.recover()
+            return
+        resumed = time.perf_counter()
+        busy = self.anywhere("a call that waits" if block else "should_save or record", flight.save.is_writing)
+        if block or not busy:
+            flight.save.wait()  # Ctrl-C leaves it in flight.
+            self._flight = None
+            try:
+                with self.run.changing():
+                    self._land(flight, resumed)
+                self._pool.give_back(flight.buffers)
+            except CheckpointError as error:
+                error.add_note(f"This is the error of the background save of step {flight.step}.")
+                raise
+
+    def _land(self, flight: _Flight, resumed: float | None = None) -> SaveReport:
+        writer = self.run.writer
+
+        def draft() -> Draft:
+            assert self._draft is not None
+            return self._draft
+
+        def commit(save: ShardedSave) -> SaveReport:
+            return save.commit(partial(check_room, self.run.folder, flight.step))
+
+        def retry_in_full(error: CheckpointError) -> bool:
+            with contextlib.suppress(CheckpointError):
+                self.run.folder.scan()  # The step may be there all the same, and need its base.
+            self._draft = writer.without_base(draft(), error)
+            return self._draft is not None
+
+        def finish() -> None:
+            stalled = None if resumed is None else (flight.stalled or 0) + time.perf_counter() - resumed
+            writer.note_complaints(draft(), save.complaints, save.base_complaints)
+            writer.finish(draft(), report, flight.started, stalled, sharded=True)
+
+        save = flight.save
+        try:
+            report = commit(save)
+        except CheckpointError as error:
+            if self._group.is_lost or not self.lead(partial(retry_in_full, error)):
+                raise
+            save = self._start(flight.share, flight.step, None, background=False)
+            report = commit(save)
+        self.lead(finish)
+        return replace(report, seconds=time.perf_counter() - flight.started)
+
+    def finish(self, in_step: bool) -> None:
+        if self._flight is None or os.getpid() != self._pid:
+            return
+        if in_step and not self._group.is_lost:
+            self.settle(block=True)
+        else:
+            self._flight.save.abandon()
+            self._flight = None
+
+    @property
+    def is_saving(self) -> bool:
+        return self._flight is not None and self._flight.save.is_writing()
+
+    def release(self) -> None:
+        self._flight = None
+        super().release()
+
+
+def _check_alike(values: list[Any], verb: str) -> None:
+    for rank, value in enumerate(values):
+        if value != values[0]:
+            raise UsageError(
+                f"Rank 0 {verb} {values[0]}, but rank {rank} {verb} {value}. "
+                "Every rank must make the same calls of the manager, in the same order."
+            )

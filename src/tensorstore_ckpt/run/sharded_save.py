@@ -1,0 +1,71 @@
+"""A sharded save in two halves, between which training may go on."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ..sharded.collective import SaveSteps
+from ..sharded.group import Group
+from ..sharded.rank_state import Share
+from ..writing.pending import SaveQueue
+from ..writing.session import SaveReport
+
+
+class ShardedSave:
+    """Every rank makes it together, and later commits it together. Only the first rank gets the complaints."""
+
+    def __init__(
+        self,
+        group: Group,
+        share: Share,
+        path: str,
+        metadata: Mapping[Any, Any] | None,
+        options: Mapping[str, Any],
+        background: bool,
+    ) -> None:
+        self._group, self._steps = group, SaveSteps(share, path, metadata, options)
+        self.complaints: list[str] = []
+        self.base_complaints: list[str] = []
+        write: Any = partial(self._steps.write, group.exchange(self._steps.offer, self._steps.plan))
+        self._queue = SaveQueue()
+        self._written = self._queue.start(write, repr(path)).result if background else write
+        self._lament = weakref.finalize(self, _tell_of_loss, str(path), os.getpid())
+        if not background:
+            self._lament.detach()
+
+    def is_writing(self) -> bool:
+        return self._queue.is_saving
+
+    def wait(self) -> None:
+        self._queue.wait()
+
+    def commit(self, last_check: Callable[[], None]) -> SaveReport:
+        """The first rank runs `last_check` just before the index is written."""
+
+        def publish(reports: Sequence[SaveReport | None]) -> list[SaveReport]:
+            attempt = self._steps.attempt
+            report = attempt.commit(reports, last_check)
+            self.complaints, self.base_complaints = attempt.complaints, attempt.base_complaints
+            return [report] * self._group.size
+
+        self._lament.detach()
+        return self._group.exchange(self._written, publish, self._steps.give_up)
+
+    def abandon(self) -> None:
+        """The pieces stay until the run is next opened."""
+        self.wait()
+        self._lament()
+
+
+def _tell_of_loss(path: str, pid: int) -> None:
+    if os.getpid() == pid:
+        print(
+            f"tensorstore_ckpt: the background save of {path!r} was NOT committed. "
+            "For that, every rank must reach wait(), close() or the end of `with`.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,122 @@
+"""Who carries out a manager's calls. `Crew` is one process alone; `RankCrew` does the same with a process group."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from ..reading.load import load
+from ..sharded.collective import load_sharded
+from ..sharded.group import Group
+from ..writing.pending import SaveQueue
+from ..writing.session import SaveReport
+from ..writing.snapshot import BufferPool
+from .retention import Best
+from .run import Run
+from .step_files import read_through
+
+T = TypeVar("T")
+Call = TypeVar("Call", bound=tuple[Any, ...])
+
+
+class Standing(Protocol):
+    """The steps of a run, as every rank sees them."""
+
+    @property
+    def steps(self) -> list[int]: ...
+    @property
+    def latest(self) -> int | None: ...
+    @property
+    def latest_epoch(self) -> int | None: ...
+    @property
+    def ranking(self) -> Best | None: ...
+    @property
+    def best(self) -> int | None: ...
+
+
+class Crew:
+    size = 1
+
+    def __init__(self) -> None:
+        self._queue, self._pool = SaveQueue(), BufferPool()
+
+    def take(self, run: Run, options: Mapping[str, Any]) -> None:
+        """`options` are those of `save`."""
+        self.run = run
+        self.standing: Standing = run
+        self._threads, self._storage_options = options.get("threads"), options.get("storage_options")
+        self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
+
+    def agree(self, name: str, arguments: Callable[[], Call]) -> Call:
+        """The checked arguments of a call, of which the first must be the same on every rank."""
+        return arguments()
+
+    def anywhere(self, name: str, condition: Callable[[], bool]) -> bool:
+        return condition()
+
+    def lead(self, job: Callable[[], T], changes_steps: bool = True) -> T:
+        """Do something to the run. Only within `job` may `check` be called."""
+        return job()
+
+    def check(self, path: str, base: Any) -> None:
+        self._read_through(path, base)
+
+    def look(self, details: bool) -> None:
+        """Get ready to answer for `standing`, or with `details` for the history. No other rank takes part."""
+        self.settle(block=not details)
+        self.run.refresh()
+
+    def settle(self, block: bool) -> None:
+        """Finish the save in flight, or raise its error. Without `block`, only if that takes no waiting for it."""
+        if self.run.writing:
+            self.run.folder.lock.check_process()
+            self._queue.settle(block)
+            if not self.is_saving:
+                self.run.recover()
+
+    def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
+        run, check = self.run, self._read_through
+        event = run.admit(request, sharded=False)
+        if not background:
+            return run.writer.write(state, event, check, started, None)
+        pool, buffers = self._pool, self._pool.take()
+        snapshot = buffers.capture(state, self._threads)
+        stalled = time.perf_counter() - started
+
+        # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
+        def write() -> SaveReport:
+            report = run.writer.write(snapshot, event, check, started, stalled)
+            pool.give_back(buffers)
+            return report
+
+        self._queue.start(write, f"step {event['step']}")
+        return None
+
+    def load(self, step: int | None, into: Any, options: Mapping[str, Any]) -> Any:
+        states = []
+
+        def read(path: str, base: Any) -> None:
+            given = self._reading_options(base, options)
+            states.append(load(path, **given) if into is None else load_sharded(into, path, Group.alone(), **given))
+
+        # An option or the template may be to blame for an error, and not the step.
+        self.run.load(step, read, self.check if options or into is not None else None)
+        return states[-1]
+
+    def _reading_options(self, base: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"base": base, "storage_options": self._storage_options, **options}
+
+    def finish(self, in_step: bool) -> None:
+        """Before `release`. `in_step` is false if the other ranks may be somewhere else in the program."""
+        if self.run.writing and self.run.folder.lock.is_ours:
+            self._queue.settle()
+
+    @property
+    def is_saving(self) -> bool:
+        return self._queue.is_saving
+
+    def release(self) -> None:
+        self._pool = BufferPool()
+        self.run.close()

@@ -1,0 +1,178 @@
+"""Writes one step: picks its base, commits it, and only then deletes what it makes surplus."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..errors import CheckpointError
+from ..format.manifest import STEP_KEY
+from ..storage import places
+from ..writing.save_async import new_session, reusable_options
+from ..writing.session import SaveReport, Session
+from .folder import RunFolder
+from .resuming import Reader, read_step_with
+from .retention import Policy
+from .step_files import RUN_VERSION, StepFile, is_damage, version_of_all
+from .vacancy import check_room
+
+# A delta above this share of its base's size does not pay for keeping the base.
+_PAYING_SHARE = 0.5
+# If even the first delta of a base does not pay, this many steps are saved in full before the next try.
+_PAUSE = 8
+# A save reads no unchanged chunk of its base, so the base is read through after this many deltas.
+_DELTAS_PER_CHECK = 10
+
+
+class Draft(NamedTuple):
+    """A step that is about to be written."""
+
+    event: dict[str, Any]
+    base: int | None
+    best_metrics: dict[int, dict[str, float]]
+    # The latest step before it was.
+    previous: int | None
+
+
+class _CheckedSession(Session):
+    def __init__(self, last_check: Callable[[], None], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._last_check = last_check
+
+    def commit(self, tree: Any) -> SaveReport:
+        self.drain()
+        self._last_check()
+        return super().commit(tree)
+
+
+class StepWriter:
+    """A delta is always against a full step, so a kept step needs at most one other file."""
+
+    def __init__(self, folder: RunFolder, policy: Policy, delta: bool, options: Mapping[str, Any]) -> None:
+        self.options = reusable_options(options)
+        # Messages, and calls that warn, for the caller's thread.
+        self.warnings: list[str | Callable[[], None]] = []
+        self._folder, self.policy, self._delta = folder, policy, delta
+        self._full_saves_due = 0
+        self._checked: object = None
+        self._deltas_since_check = 0
+        self._first_save = True
+        self._metric_seen = False
+
+    def write(
+        self, state: Any, event: dict[str, Any], check: Reader[None], started: float, stalled: float | None
+    ) -> SaveReport:
+        """All of the save of a single file. `stalled` is None if the caller waits for all of it."""
+        draft = self.begin(event, check)
+        try:
+            report = self._commit(state, draft)
+        except CheckpointError as error:
+            if (full := self.without_base(draft, error)) is None:
+                raise
+            draft, report = full, self._commit(state, full)
+        self.finish(draft, report, started, stalled, sharded=False)
+        return report
+
+    def begin(self, event: dict[str, Any], check: Reader[None]) -> Draft:
+        best_metrics = self._folder.best_metrics(self.policy.keep_best)
+        draft = Draft(event, self._choose_base(event["step"]), best_metrics, self._folder.latest)
+        try:
+            if draft.base is not None:
+                self._check(draft.base, check)
+        except CheckpointError as error:
+            if (full := self.without_base(draft, error)) is None:
+                raise
+            return full
+        return draft
+
+    def without_base(self, draft: Draft, error: CheckpointError) -> Draft | None:
+        """What to write instead, if the error shows that the base is lost."""
+        step, base = draft.event["step"], draft.base
+        if base is None or not is_damage(error, self._folder.names.path(base), outside_base=False):
+            return None
+        self.warnings.append(f"Step {step} is saved in full, because its base, step {base}, does not load. {error}")
+        return draft._replace(base=None)
+
+    def metadata_of(self, draft: Draft) -> dict[Any, Any]:
+        record = {"version": RUN_VERSION} | {name: draft.event[name] for name in ("step", "time", "epoch", "metrics")}
+        record |= {"base": draft.base, "policy": self.policy.plain(), "best_metrics": draft.best_metrics}
+        return {**draft.event["metadata"], STEP_KEY: record}
+
+    def note_complaints(self, draft: Draft, complaints: list[str], about_base: list[str]) -> None:
+        """Of a sharded save. A base that we chose ourselves is not the caller's mistake."""
+        self.warnings += complaints + (about_base if draft.base is None and self._first_save else [])
+
+    def finish(self, draft: Draft, report: SaveReport, started: float, stalled: float | None, sharded: bool) -> None:
+        """Take note of the step that was committed, and delete what it makes surplus."""
+        step, base, folder = draft.event["step"], draft.base, self._folder
+        self._first_save = False
+        is_delta = report.same_bytes + report.residual_bytes > 0
+        sizes = {"id": report.id, "raw_bytes": report.raw_bytes, "stored_bytes": report.stored_bytes}
+        event = draft.event | sizes | {"base": base if is_delta else None}
+        seconds = time.perf_counter() - started
+        folder.add(
+            StepFile(event, self.policy, draft.best_metrics, is_delta and base is None, sharded),
+            {"seconds": seconds, "stalled_seconds": seconds if stalled is None else stalled},
+        )
+        if base is not None and base == draft.previous and not self._pays(step, base):
+            self._full_saves_due = _PAUSE
+        surplus = folder.surplus(self.policy)
+        if surplus:
+            self._look_for_metric()
+        folder.delete(surplus)
+
+    def _commit(self, state: Any, draft: Draft) -> SaveReport:
+        names = self._folder.names
+        options = self.options if draft.base is None else {**self.options, "base": names.path(draft.base)}
+        kind = partial(_CheckedSession, partial(check_room, self._folder, draft.event["step"]))
+        session = new_session(names.path(draft.event["step"]), self.metadata_of(draft), options, kind)
+        try:
+            report = session.save(state)
+        except Exception:
+            with contextlib.suppress(CheckpointError):
+                self._folder.scan()  # The file may be there all the same, and need its base.
+            raise
+        self.warnings.append(partial(session.warn, report, about_base=draft.base is None and self._first_save))
+        return report
+
+    def _choose_base(self, step: int) -> int | None:
+        latest, files = self._folder.latest, self._folder.files
+        if not self._delta or latest is None or files[latest].outside_base:
+            return None
+        if self._full_saves_due:
+            self._full_saves_due -= 1
+            return None
+        base = files[latest].base
+        if places.is_link(self._folder.names.path(latest if base is None else base)):  # Another run may delete it.
+            return None
+        if base is None:
+            return None if latest == step else latest
+        return base if self._pays(latest, base) else None
+
+    def _pays(self, step: int, base: int) -> bool:
+        return self._folder.files[step].stored_bytes <= _PAYING_SHARE * self._folder.files[base].stored_bytes
+
+    def _check(self, base: int, check: Reader[None]) -> None:
+        version = (base, version_of_all(self._folder.names.path(base), self._folder.files[base].sharded))
+        if version != self._checked or self._deltas_since_check >= _DELTAS_PER_CHECK:
+            read_step_with(check, self._folder, base, None)
+            self._checked, self._deltas_since_check = version, 0
+        self._deltas_since_check += 1
+
+    def _look_for_metric(self) -> None:
+        """A misspelt metric would otherwise cost the best step in silence."""
+        best = self.policy.keep_best
+        if best is None or self._metric_seen:
+            return
+        self._metric_seen = True
+        with self._folder.guard:
+            records = self._folder.history.records
+            names = {name for step in self._folder.files for name in records[step].metrics}
+        if best.metric not in names:
+            self.warnings.append(
+                f"keep_best ranks by {best.metric!r}, but the saved steps have only the metrics {sorted(names)}, and "
+                "are now being deleted. Pass it to save(metrics=), or to record() with the number of a saved step."
+            )

@@ -1,0 +1,100 @@
+"""The coordinator's part in one save, from the ranks' offers to the commit."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from ..errors import CheckpointError
+from ..format.index import Index, PieceColumns, index_id, new_write_id
+from ..format.manifest import DELTA_FEATURE, BaseReference
+from ..format.sealing import FORMAT_VERSION
+from ..lossy.rules import RuleList
+from ..lossy.source import overflow_complaints
+from ..storage import places
+from ..version import __version__
+from ..writing.delta import Base
+from ..writing.session import SaveReport
+from .folder import check_pieces, check_target, discard, publish
+from .options import Options
+from .piece import open_base
+from .planning import Plan
+from .rank_state import Offer
+
+# A delta that takes less than this share of its bytes from the base is probably a mistake.
+_LITTLE = 0.1
+
+
+class Attempt:
+    """Refuses a bad target, base or state when it is made, before any rank has written a byte."""
+
+    def __init__(self, folder: str, offers: Sequence[Offer], metadata: bytes, options: Options) -> None:
+        self._start = time.perf_counter()
+        self._folder, self._metadata, self._write_id = folder, metadata, new_write_id()
+        check_target(folder)
+        self._base: BaseReference | None = None
+        self._unfindable: list[str] = []
+        if options.base is not None:
+            with open_base(options) as opened, contextlib.closing(Base(opened, folder, None)) as base:
+                self._base, self._unfindable = base.reference, base.unfindable()
+        self._plan = Plan(offers, RuleList(options.rules), options.chunk_size)
+        self.orders = self._plan.orders(self._write_id, self._base)
+        # What the user should be warned of.
+        self.complaints = list(self._plan.complaints)
+        self.base_complaints: list[str] = []
+
+    def commit(self, reports: Sequence[SaveReport | None], last_check: Callable[[], None] = lambda: None) -> SaveReport:
+        """`reports` has what each rank wrote. `last_check` may still refuse the commit."""
+        written = {rank: report for rank, report in enumerate(reports) if report is not None}
+        same = sum(report.same_bytes for report in written.values())
+        residual = sum(report.residual_bytes for report in written.values())
+        index = self._index(written, self._base if same + residual else None)
+        try:
+            try:
+                check_pieces(self._folder, index)
+            finally:  # Its error may be why a piece is missing.
+                last_check()
+        except CheckpointError:
+            self.give_up()
+            raise
+        # After an error from here on the pieces stay, since the index may have been written all the same.
+        stored = publish(self._folder, index) + sum(index.pieces.size)
+        losses = {name: loss for report in written.values() for name, loss in report.losses.items()}
+        raw, seconds = self._plan.raw_bytes, time.perf_counter() - self._start
+        self.complaints += overflow_complaints(losses)
+        self.base_complaints += self._unfindable if same + residual else []
+        if self._base and same + residual < _LITTLE * sum(report.raw_bytes for report in written.values()):
+            self.base_complaints.append(
+                f"Only {(same + residual) / raw:.1%} of the bytes could use the base. A rank can use only the "
+                "identical box that it wrote itself, so save both with the same ranks and layout."
+            )
+        return SaveReport(index.id, len(index.tensors.name), raw, stored, seconds, same, residual, losses)
+
+    def _index(self, written: dict[int, SaveReport], base: BaseReference | None) -> Index:
+        plan, reports = self._plan, written.values()
+        pieces = PieceColumns(list(written), [str(r.id) for r in reports], [r.stored_bytes for r in reports])
+        return Index(
+            format="tensorstore_ckpt.sharded",
+            version=FORMAT_VERSION,
+            features=[DELTA_FEATURE] * (base is not None),
+            id=index_id(plan.tilings, plan.tensors, pieces),
+            write_id=self._write_id,
+            created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            writer=f"tensorstore_ckpt {__version__}",
+            metadata=msgspec.Raw(self._metadata),
+            tree=plan.tree,
+            kinds=plan.kinds,
+            tilings=plan.tilings,
+            tensors=plan.tensors,
+            pieces=pieces,
+            base=base,
+        )
+
+    def give_up(self) -> None:
+        """Remove the pieces. Those that a rank is still writing are left for `gc`."""
+        discard(self._folder, self._write_id)
+        with contextlib.suppress(CheckpointError, OSError):
+            places.remove_folder(self._folder)

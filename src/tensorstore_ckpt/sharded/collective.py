@@ -1,0 +1,140 @@
+"""Saving and loading that every rank of a group calls together."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import CheckpointWarning, ReplacedError
+from ..format.tree_json import encode_metadata
+from ..reading.checkpoint import Checkpoint, open
+from ..reading.load import load
+from ..writing.session import SaveReport
+from .attempt import Attempt
+from .filling import Filling
+from .group import Group
+from .options import checked_folder, checked_options
+from .piece import write_piece
+from .planning import Orders
+from .rank_state import Offer, Share
+
+# A rank's claims, and what loads its state given those of all ranks.
+_Read: TypeAlias = tuple[Set[bytes], Callable[[Set[bytes]], Any]]
+
+
+class SaveSteps:
+    """The four steps of a save. The second and the last are the coordinator's."""
+
+    def __init__(self, state: Any, path: Any, metadata: Mapping[Any, Any] | None, options: Mapping[str, Any]) -> None:
+        self._given: list[Any] = [state, path, metadata, options]
+
+    def offer(self) -> Offer:
+        (state, path, metadata, options), self._given = self._given, []
+        self._options = checked_options(options)
+        self._folder = checked_folder(path, self._options.storage_options)
+        self._metadata = bytes(encode_metadata(metadata))
+        self._share = state if isinstance(state, Share) else Share(state)
+        return self._share.offer
+
+    def plan(self, offers: Sequence[Offer]) -> list[Orders]:
+        self.attempt = Attempt(self._folder, offers, self._metadata, self._options)
+        return self.attempt.orders
+
+    def write(self, orders: Orders) -> SaveReport | None:
+        share = vars(self).pop("_share")  # A writer that is kept must not keep the tensors alive.
+        return write_piece(self._folder, share, orders, self._options)
+
+    def commit(self, reports: Sequence[SaveReport | None]) -> tuple[SaveReport, list[str]]:
+        return self.attempt.commit(reports), self.attempt.complaints + self.attempt.base_complaints
+
+    def give_up(self) -> None:
+        self.attempt.give_up()
+
+
+def save_sharded(
+    state: Any, path: Any, group: Group, metadata: Mapping[Any, Any] | None = None, **options: Any
+) -> tuple[SaveReport, list[str]]:
+    """Returns the same report and the same complaints on every rank. `state` may be a `Share`.
+
+    The metadata, the rules and `chunk_size` that count are the coordinator's.
+    """
+    start, save = time.perf_counter(), SaveSteps(state, path, metadata, options)
+    orders = group.exchange(save.offer, save.plan)
+    report, complaints = group.exchange(
+        lambda: save.write(orders), lambda reports: [save.commit(reports)] * group.size, save.give_up
+    )
+    return dataclasses.replace(report, seconds=time.perf_counter() - start), complaints
+
+
+def warn_of(complaints: Sequence[str]) -> None:
+    for complaint in complaints:
+        warnings.warn(complaint, CheckpointWarning, stacklevel=3)
+
+
+def version_of(checkpoint: Checkpoint) -> object:
+    """A foreign file's version is its time, which differs between copies of it on several machines."""
+    return checkpoint.id and checkpoint._source.version
+
+
+class Prepared(NamedTuple):
+    """What a rank tells the coordinator once it is ready to load."""
+
+    version: object
+    claims: Set[bytes]
+
+
+def agree_on_load(ranks: Sequence[Prepared]) -> set[bytes]:
+    """Returns the claims that some ranks make and others do not."""
+    for rank, prepared in enumerate(ranks):
+        if prepared.version != ranks[0].version:
+            raise ReplacedError(
+                f"Ranks 0 and {rank} opened different checkpoints. Nothing was changed. "
+                "Give every rank the same path, and save nothing over it meanwhile."
+            )
+    distinct = {frozenset(prepared.claims) for prepared in ranks}
+    return set().union(*distinct) - frozenset.intersection(*distinct)
+
+
+def load_sharded(
+    template: Any, path: Any, group: Group, *, strict: bool = True, threads: int | None = None, **open_options: Any
+) -> Any:
+    """Fill `template` in place from anything that `open` reads, and return it. A misfit on any rank changes none."""
+
+    def prepare(checkpoint: Checkpoint) -> _Read:
+        filling = Filling(template, checkpoint, strict, group.size)
+        return filling.claims, partial(filling.run, threads)
+
+    return _read_together(path, group, open_options, prepare)
+
+
+def load_whole(path: Any, group: Group, *, base: Any = None, storage_options: Any = None, **options: Any) -> Any:
+    """`load` on every rank, of one and the same checkpoint."""
+
+    def prepare(checkpoint: Checkpoint) -> _Read:
+        return set(), lambda claimed: load(checkpoint, **options)
+
+    return _read_together(path, group, {"base": base, "storage_options": storage_options}, prepare)
+
+
+def _read_together(
+    path: Any, group: Group, open_options: Mapping[str, Any], prepare: Callable[[Checkpoint], _Read]
+) -> Any:
+    """No rank reads unless all have prepared, for the same checkpoint."""
+    reads: list[Callable[[Set[bytes]], Any]] = []
+    states: list[Any] = []
+    with contextlib.ExitStack() as stack:
+
+        def check() -> Prepared:
+            checkpoint = stack.enter_context(open(path, None, **open_options))
+            claims, read = prepare(checkpoint)
+            reads.append(read)
+            return Prepared(version_of(checkpoint), claims)
+
+        claimed = group.exchange(check, lambda ranks: [agree_on_load(ranks)] * group.size)
+        group.from_all(lambda: states.append(reads[0](claimed)))
+    return states[0]

@@ -1,0 +1,45 @@
+"""The options of `save` that a sharded save takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import UnsupportedError, UsageError, check_options
+from ..lossy.rules import RuleList
+from ..parallel import thread_count
+from ..storage import places
+from ..writing.choices import Chooser
+
+
+class Options(NamedTuple):
+    codec: str = "auto"
+    level: int | None = None
+    chunk_size: int | None = None
+    base: Any = None
+    rules: Any = ()
+    threads: int | None = None
+    progress: Any = None
+    storage_options: Mapping[str, Any] | None = None
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    check_options(given, Options._fields, "A sharded save")
+    options = Options(**given)
+    Chooser(options.codec, options.level, options.chunk_size, lambda codec: codec)
+    thread_count(options.threads)
+    if not isinstance(options.base, str | os.PathLike | None):
+        raise UsageError(f"The base of a sharded save must be a path, not a {type(options.base).__name__}.")
+    rules = RuleList(options.rules).rules
+    if any(rule.prune is not None for rule in rules):
+        raise UnsupportedError(
+            "prune= ranks the values of a whole tensor, which no rank has. Use prune_below=, or `convert` afterwards."
+        )
+    return options._replace(rules=rules)
+
+
+def checked_folder(path: Any, storage_options: Mapping[str, Any] | None) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A sharded checkpoint is a folder. Pass its path, not a {type(path).__name__}.")
+    return places.real(places.resolve(path, storage_options))

@@ -1,0 +1,96 @@
+"""One rank writes its boxes, as an ordinary single file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from ..arrays.array import Array, MemoryArray
+from ..arrays.deferred import DeferredArray
+from ..arrays.tensor_data import TensorData
+from ..errors import UsageError
+from ..foreign.foreign_source import StateSource
+from ..format.grid import Box, box_shape, intersect, relative
+from ..format.index import piece_name
+from ..format.tiling import box_name
+from ..lossy.rules import Rule, RuleList
+from ..reading.checkpoint import Checkpoint, open
+from ..reading.sharded_source import ShardedSource
+from ..storage import places
+from ..writing.session import SaveReport, Session
+from .options import Options
+from .planning import Orders
+from .rank_state import Share
+
+
+class _ChosenRules(RuleList):
+    """The coordinator has matched the rules to the names of the whole tensors."""
+
+    def __init__(self, chosen: dict[str, Rule | None]) -> None:
+        super().__init__({rule for rule in chosen.values() if rule})
+        self._chosen = chosen
+
+    def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
+        return self._chosen[names[0]]
+
+
+class _PieceSession(Session):
+    def __init__(self, path: str, options: Options, base: Checkpoint | None, rules: RuleList) -> None:
+        super().__init__(path, None, container="file", **options._replace(base=base, rules=())._asdict())
+        self._rules = rules
+
+
+def write_piece(folder: str, share: Share, orders: Orders, options: Options) -> SaveReport | None:
+    """None if the rank has nothing to write."""
+    tensors: dict[str, TensorData] = {}
+    rules: dict[str, Rule | None] = {}
+    for whole_name, index, tiling, rule in zip(*orders.duties, strict=True):
+        boxes = orders.boxes.get(tiling, ())
+        blocks = share.blocks(index) if boxes else []
+        for box in boxes:
+            name = whole_name if box is None else box_name(whole_name, box)
+            if name in tensors:
+                raise UsageError(f"{name!r} names both a tensor and a box of another. Rename it.")
+            data = blocks[0][1] if box is None else _cut(blocks, box)
+            tensors[name], rules[name] = data._replace(identity=None), rule  # The index has the ties.
+    if not tensors:
+        return None
+    path = places.join(folder, piece_name(orders.write_id, orders.rank))
+    with _base_of_piece(options, orders) as base:
+        session = _PieceSession(path, options, base, _ChosenRules(rules))
+        return session.save(Checkpoint(StateSource("memory", "the state", [], tensors), None))
+
+
+def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:
+    held, data = next((held, data) for held, data in blocks if intersect(held, box) == box)
+    if held == box:
+        return data
+    array, within = data.arrays[0], relative(box, held)
+    part: Array = DeferredArray(partial(array.values, within), box_shape(box), array.dtype)
+    if isinstance(array, MemoryArray):
+        part = MemoryArray(array.values(within), array.dtype)
+    return data._replace(arrays=(part,))
+
+
+@contextlib.contextmanager
+def _base_of_piece(options: Options, orders: Orders) -> Iterator[Checkpoint | None]:
+    """Of a sharded base, the piece of the same rank. Any other base can serve the tensors that are saved whole."""
+    if options.base is None:
+        yield None
+        return
+    with open_base(options) as base:
+        source, rank = base._source, orders.rank
+        if orders.base is None or orders.base.id != source.id:
+            raise UsageError(
+                f"The base of rank {rank}, {source.label!r}, is not the first rank's. "
+                "Give every rank the same base, and save nothing over it meanwhile."
+            )
+        if not isinstance(source, ShardedSource):
+            yield base
+        else:
+            yield Checkpoint(source.piece(rank), None, owner=False) if rank in source.piece_ids else None
+
+
+def open_base(options: Options) -> Checkpoint:
+    return open(options.base, storage_options=options.storage_options)

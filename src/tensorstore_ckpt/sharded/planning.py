@@ -1,0 +1,157 @@
+"""The coordinator's plan: which rank writes which box, and all of the index that is known before they do."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import msgspec
+
+from ..arrays.deferred import DeferredArray
+from ..arrays.source import tied_names
+from ..arrays.tensor_data import TensorData
+from ..foreign.foreign_source import StateSource
+from ..format.dtypes import DTYPES
+from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape
+from ..format.index import JoinedColumns, JoinedKind
+from ..format.limits import MAX_CHUNK_BYTES
+from ..format.manifest import BaseReference, escape_text
+from ..format.tiling import Tiling
+from ..format.tree import children, rebuild
+from ..lossy.rules import Rule, RuleList
+from ..lossy.source import LossySource
+from .cutting import Holdings
+from .merging import Leaf, Merger, leaves
+from .rank_state import Offer
+
+# Plain tensors up to this size all come from the lowest rank, so that statistics which differ still belong together.
+_SPREAD_BYTES = 64 << 10
+
+
+class Duties(NamedTuple):
+    """The tensors of which a team's ranks may write boxes. In columns, since they are sent once for each rank."""
+
+    name: list[str]
+    index_in_outline: list[int]
+    tiling: list[int]
+    rule: list[Rule | None]
+
+
+class Orders(NamedTuple):
+    """What one rank is told."""
+
+    write_id: str
+    # The base that the index will name.
+    base: BaseReference | None
+    rank: int
+    duties: Duties
+    # For each tiling, the boxes that this rank writes. None stands for the whole tensor.
+    boxes: dict[int, list[Box | None]]
+
+
+class Plan:
+    def __init__(self, offers: Sequence[Offer], rules: RuleList, chunk_size: int | None) -> None:
+        merger = Merger(offers)
+        self._offers, self._teams, self._differing = offers, merger.teams, merger.differing
+        self._chunk_bytes = min(chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)
+        self._holdings: dict[Hashable, Holdings] = {}
+        self._tilings: dict[Tiling, int] = {}
+        self._cut: dict[Hashable, int] = {}
+        # For each number of replicas, a heap of the bytes that each has been given.
+        self._loads: dict[int, list[tuple[int, int]]] = {}
+        self._duties = [Duties([], [], [], []) for _ in self._teams]
+        self._rules: dict[Rule | None, Rule | None] = {}
+        found = leaves(merger.tree)
+        # Tensors with no values stand in, so that names, ties and rules work as in any save.
+        source = StateSource("memory", "the state", [], _with_stand_ins(merger.tree, self._identities(found)))
+        stored = LossySource(source, rules) if rules.lossy else source
+        kinds: dict[JoinedKind, int] = {}
+        rows: dict[str, tuple[int, int, int]] = {}
+        self.raw_bytes = 0
+        for names, data in tied_names(source):
+            index, rule = source.indexes[names[0]], rules.rule_for(names, data)
+            tiling, chunks = self._place(names[0], found[index], data, rule)
+            final = stored.tensor(index)
+            kind = JoinedKind(final.kind.framework, final.dtype.name, chunks, final.kind.lossy)
+            rows |= dict.fromkeys(names, (kinds.setdefault(kind, len(kinds)), tiling, index))
+            self.raw_bytes += data.original_bytes
+        columns = ([rows[name][column] for name in source.names] for column in range(3))
+        self.tensors = JoinedColumns(list(map(escape_text, source.names)), *columns)
+        self.kinds, self.tilings = list(kinds), list(self._tilings)
+        self.tree: msgspec.Raw = source._tree
+        self.complaints = merger.complaints() + rules.complaints()
+
+    def _layout(self, leaf: Leaf) -> tuple[tuple[int, int], ...]:
+        return tuple([(team, self._teams[team].outline.layout[index]) for team, index in leaf.holders.items()])
+
+    def _identities(self, found: list[Leaf]) -> dict[Leaf, Hashable]:
+        """Two tensors are tied if they share memory on every rank that holds any of them."""
+        return {
+            leaf: (
+                leaf.described,
+                self._layout(leaf),
+                *[self._teams[team].outline.tied_to[index] for team, index in leaf.holders.items()],
+            )
+            for leaf in found
+        }
+
+    def _place(self, name: str, leaf: Leaf, data: TensorData, rule: Rule | None) -> tuple[int, Shape | None]:
+        """Gives out the boxes of a tensor. Returns its tiling, and its chunk shape if it has several boxes."""
+        layout = self._layout(leaf)
+        if layout not in self._holdings:
+            ranks = sorted((rank, entry) for team, entry in layout for rank in self._teams[team].ranks)
+            held = [(rank, box) for rank, entry in ranks for box in self._offers[rank].boxes[entry]]
+            self._holdings[layout] = Holdings(name, leaf.described.shape, held)
+        holdings, chunks = self._holdings[layout], None
+        if not holdings.is_whole:
+            chunks = holdings.chunks(data.dtype.itemsize, self._chunk_bytes, rule.chunks if rule else None)
+            rule = _rule_for_boxes(rule, chunks)
+        spread = leaf.described.distributed or data.nbytes > _SPREAD_BYTES
+        replica = self._least_loaded(holdings.replicas, data.nbytes) if spread else 0
+        key = (layout, chunks, 0 if leaf.keys in self._differing else replica)
+        if key not in self._cut:
+            self._cut[key] = self._tilings.setdefault(holdings.tiling(*key[1:]), len(self._tilings))
+        rule = self._rules.setdefault(rule, rule)  # Equal ones are then sent once.
+        for team, index in leaf.holders.items():
+            duties = self._duties[team]
+            duties.name.append(name)
+            duties.index_in_outline.append(index)
+            duties.tiling.append(self._cut[key])
+            duties.rule.append(rule)
+        return self._cut[key], chunks
+
+    def _least_loaded(self, replicas: int, nbytes: int) -> int:
+        """It goes by the order of the tree alone, so the next save of the state finds its base in the same piece."""
+        if replicas not in self._loads:
+            self._loads[replicas] = [(0, replica) for replica in range(max(1, replicas))]
+        load, replica = self._loads[replicas][0]
+        heapq.heapreplace(self._loads[replicas], (load + nbytes, replica))
+        return replica
+
+    def orders(self, write_id: str, base: BaseReference | None) -> list[Orders]:
+        boxes: list[dict[int, list[Box | None]]] = [{} for _ in self._offers]
+        for number, tiling in enumerate(self.tilings):
+            for cell, rank in enumerate(tiling.writers):
+                boxes[rank].setdefault(number, []).append(tiling.box(cell) if tiling.count > 1 else None)
+        duties = {rank: duties for team, duties in zip(self._teams, self._duties, strict=True) for rank in team.ranks}
+        return [Orders(write_id, base, rank, duties[rank], boxes[rank]) for rank in range(len(boxes))]
+
+
+def _rule_for_boxes(rule: Rule | None, chunks: Shape) -> Rule:
+    if rule is None:
+        return Rule("*", chunks=chunks)
+    return rule if rule.bits else dataclasses.replace(rule, chunks=chunks)
+
+
+def _no_values() -> NoReturn:
+    raise AssertionError("The coordinator has no values to read.")
+
+
+def _with_stand_ins(tree: Any, identities: dict[Leaf, Hashable]) -> Any:
+    if isinstance(tree, Leaf):
+        arrays = [DeferredArray(_no_values, shape, DTYPES[dtype]) for dtype, shape in tree.described.arrays]
+        return TensorData(tree.described.kind, tuple(arrays), identities[tree])
+    items = children(tree)
+    return tree if items is None else rebuild(tree, [(key, _with_stand_ins(child, identities)) for key, child in items])

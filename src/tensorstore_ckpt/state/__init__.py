@@ -1,0 +1,1 @@
+"""Live states: their tensors, the matching of their names, and snapshots."""
