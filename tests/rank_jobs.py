@@ -27,7 +27,7 @@ from tensorstore_ckpt.integrations.distributed import (
 )
 from tensorstore_ckpt.sharded.collective import load_sharded, save_sharded
 from tensorstore_ckpt.sharded.group import Group
-from tensorstore_ckpt.sharded.rank_state import Share
+from tensorstore_ckpt.sharded.rank_state import RankState
 from tensorstore_ckpt.storage.outputs import FileOutput
 from tensorstore_ckpt.writing.snapshot import Buffers
 
@@ -268,7 +268,7 @@ def replicated(rank, folder):
     assert tc.capture(model=model, gradients=True)["gradient_norm"] == pytest.approx(norm, rel=1e-5)
 
     trainer, group, results = Trainer(0).train(1), Group(dist.new_group()), []
-    expected, share = gathered(trainer.state()), Share(trainer.state() | {"rng": torch.get_rng_state()})
+    expected, share = gathered(trainer.state()), RankState(trainer.state() | {"rng": torch.get_rng_state()})
     share.stage(lambda tensors: Buffers().capture(tensors, None))
     trainer.train(1)
     thread = threading.Thread(target=lambda: results.extend(save_sharded(share, folder / "staged", group)))

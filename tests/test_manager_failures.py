@@ -208,7 +208,7 @@ def test_nothing_is_deleted_while_the_history_cannot_be_written(tmp_path):
 def test_a_background_error_surfaces_once_at_the_next_call(tmp_path, call):
     with tc.CheckpointManager(tmp_path, background=True, progress=lambda *_: 1 / 0) as run:
         save_steps(run, [1])
-        run._crew._queue.wait()
+        run._ranks._queue.wait()
         with pytest.raises(ZeroDivisionError, match="background save of step 1"):
             call(run)
         assert run.steps == []

@@ -307,9 +307,9 @@ def test_a_rank_with_another_base_fails(tmp_path, first):
         tc.save({"x": weights(50_000, seed=seed)}, tmp_path / name)
     bases = [first and tmp_path / first, tmp_path / "b"]
     ranks = [SaveSteps({n: weights(9)}, tmp_path / "c", None, {"base": base}) for n, base in enumerate(bases)]
-    orders = ranks[0].plan([rank.offer() for rank in ranks])
+    write_plans = ranks[0].plan([rank.summary() for rank in ranks])
     with pytest.raises(tc.UsageError, match="The base of rank 1"):
-        ranks[1].write(orders[1])
+        ranks[1].write(write_plans[1])
 
 
 def test_a_plain_save_does_not_replace_it(sharded):

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tensorstore_ckpt import SaveReport
+from tensorstore_ckpt.errors import warn
 from tensorstore_ckpt.format.grid import Box
 from tensorstore_ckpt.sharded.blocks import Blocks
-from tensorstore_ckpt.sharded.collective import SaveSteps, warn_of
+from tensorstore_ckpt.sharded.collective import SaveSteps
 
 
 def boxes_between(*edges: Sequence[int]) -> list[Box]:
@@ -29,12 +30,12 @@ def held(array: Any, boxes: Sequence[Box], rank: int, layout: Hashable = None) -
 def written(states: Sequence[Any], path: Any, metadata: Any = None, **options: Any) -> tuple[SaveSteps, list[Any]]:
     """A save that lacks only its commit: the coordinator, and what each rank reports to it."""
     ranks = [SaveSteps(state, path, metadata, options) for state in states]
-    orders = ranks[0].plan([rank.offer() for rank in ranks])
-    return ranks[0], [rank.write(its_orders) for rank, its_orders in zip(ranks, orders, strict=True)]
+    write_plans = ranks[0].plan([rank.summary() for rank in ranks])
+    return ranks[0], [rank.write(write_plan) for rank, write_plan in zip(ranks, write_plans, strict=True)]
 
 
 def save(states: Sequence[Any], path: Any, metadata: Any = None, **options: Any) -> SaveReport:
     coordinator, reports = written(states, path, metadata, **options)
-    report, complaints = coordinator.commit(reports)
-    warn_of(complaints)
+    report, messages = coordinator.commit(reports)
+    warn(messages, stacklevel=2)
     return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -62,6 +63,12 @@ class OutOfMemoryError(UnsupportedError, MemoryError):
 
 class CheckpointWarning(UserWarning):
     """The operation succeeded, but probably not as intended."""
+
+
+def warn(messages: Iterable[str], stacklevel: int) -> None:
+    """`stacklevel` counts from the caller, as it does for `warnings.warn`."""
+    for message in messages:
+        warnings.warn(message, CheckpointWarning, stacklevel=stacklevel + 1)
 
 
 _REMEDIES = {

@@ -44,26 +44,26 @@ def _measure(path: Path, rounds: int, ranks: int, tensors: int) -> list[str]:
         return SaveSteps(state, path, None, {"threads": 1})
 
     # Messages are pickled, as torch.distributed does, and the coordinator's time includes its side of that.
-    offers = [pickle.dumps(steps(rank).offer()) for rank in range(ranks)]
-    coordinator, orders = steps(0), []
-    coordinator.offer()
+    summaries = [pickle.dumps(steps(rank).summary()) for rank in range(ranks)]
+    coordinator, write_plans = steps(0), []
+    coordinator.summary()
 
     def plan() -> None:
-        orders[:] = map(pickle.dumps, coordinator.plan(list(map(pickle.loads, offers))))
+        write_plans[:] = map(pickle.dumps, coordinator.plan(list(map(pickle.loads, summaries))))
 
     plans = [seconds(plan) for _ in range(rounds)]
     reports = []
     for rank in range(ranks):
         writer = steps(rank)
-        writer.offer()
-        reports.append(pickle.dumps(writer.write(pickle.loads(orders[rank]))))
+        writer.summary()
+        reports.append(pickle.dumps(writer.write(pickle.loads(write_plans[rank]))))
     commits = [seconds(_commit, coordinator, reports) for _ in range(rounds)]
     name = list(arrays)[tensors // 2]
     if not np.array_equal(_read(path, name, ...), arrays[name]):
         raise SystemExit("The simulated checkpoint did not return its values.")
     reads = [[seconds(_read, path, name, index) for _ in range(rounds)] for index in (ranks // 2, ...)]
     times = [plans, commits, [seconds(_open, path) for _ in range(rounds)], *reads]
-    sizes = [(path / INDEX_NAME).stat().st_size, max(len(offers[0]), len(orders[0]))]
+    sizes = [(path / INDEX_NAME).stat().st_size, max(len(summaries[0]), len(write_plans[0]))]
     remove(path)
     return [
         f"{ranks:,} x {tensors:,}",

@@ -54,7 +54,7 @@ def _folders_of(name: str) -> Iterator[str]:
 
 
 def left_out(source: Source, kept: Collection[str]) -> list[str]:
-    """Complaints that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
+    """Warnings that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
     if source.opened_folder is None:
         return []
     folder, is_part = source.opened_folder

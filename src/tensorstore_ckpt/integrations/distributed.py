@@ -8,12 +8,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from ..errors import UsageError
+from ..errors import UsageError, warn
 from ..format.tree_json import encode_metadata
 from ..parallel import thread_count
 from ..reading.checkpoint import open
 from ..reading.locations import is_location
-from ..sharded.collective import Prepared, SaveSteps, agree_on_load, version_of, warn_of
+from ..sharded.collective import Prepared, SaveSteps, agree_on_load, version_of
 from ..sharded.filling import Filling
 from ..sharded.group import Failure, Group, first_failure
 from ..sharded.options import checked_options
@@ -106,11 +106,13 @@ class TensorstoreWriter(StorageWriter):  # type: ignore[misc]
         if not isinstance(plan.planner_data, _Handover):
             _mismatched("TensorstoreWriter", "TensorstoreSavePlanner", "planner")
         self._steps = SaveSteps(plan.planner_data.state, self._path, self._metadata, self._options)
-        return SavePlan([], storage_data=self._steps.offer())
+        return SavePlan([], storage_data=self._steps.summary())
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         assert self._steps is not None
-        return [SavePlan([], storage_data=orders) for orders in self._steps.plan([p.storage_data for p in plans])]
+        return [
+            SavePlan([], storage_data=write_plan) for write_plan in self._steps.plan([p.storage_data for p in plans])
+        ]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         assert self._steps is not None
@@ -127,8 +129,8 @@ class TensorstoreWriter(StorageWriter):  # type: ignore[misc]
         if failure := first_failure(outcomes):
             self._steps.give_up()
             raise failure.error()
-        metadata.storage_data, complaints = self._steps.commit(outcomes)
-        warn_of(complaints)
+        metadata.storage_data, messages = self._steps.commit(outcomes)
+        warn(messages, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_steps": None}

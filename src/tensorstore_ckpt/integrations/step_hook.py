@@ -25,7 +25,7 @@ class StepHook:
     """
 
     def __init__(self, run: CheckpointManager, /, *, after: Any = None, **objects: Any) -> None:
-        if run._crew.size > 1:
+        if run._ranks.size > 1:
             raise UsageError(
                 "StepHook saves one random state and restores whole tensors, so it cannot serve a process group. "
                 "Call run.save and run.load(into=) in the loop."

@@ -190,6 +190,6 @@ class RuleList:
             for pattern in self._idle_excludes
         ]
 
-    def complaints(self) -> list[str]:
+    def warnings(self) -> list[str]:
         idle = [f"{rule} applies to no tensor. Check its pattern and the rules before it." for rule in self._idle]
         return idle + self.idle_excludes()

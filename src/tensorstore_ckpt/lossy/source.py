@@ -131,20 +131,20 @@ class LossySource(Source):
         self._computed = None
 
 
-def overflow_complaints(losses: dict[str, TensorLoss]) -> list[str]:
+def cast_warnings(losses: dict[str, TensorLoss]) -> list[str]:
     """Of values that left the range of their new type, at either end."""
-    complaints = []
+    messages = []
     if clamped := {name: loss.overflowed for name, loss in losses.items() if loss.overflowed}:
-        complaints.append(
+        messages.append(
             f"{sum(clamped.values()):,} values in {list(clamped)[:5]} overflowed their new type, and were clamped to "
             "its largest. Exclude those tensors from the rule, or cast to a wider type."
         )
     if zeroed := {name: loss for name, loss in losses.items() if loss.underflowed_fraction > NEGLIGIBLE_UNDERFLOW}:
         worst = sorted(zeroed, key=lambda name: -zeroed[name].underflowed_fraction)
         more = f" and {len(worst) - 5:,} more tensors" if worst[5:] else ""
-        complaints.append(
+        messages.append(
             f"{sum(loss.underflowed for loss in zeroed.values()):,} values in {worst[:5]}{more} underflowed their new "
             f"type and became zero, up to {zeroed[worst[0]].underflowed_fraction:.0%} of a tensor's nonzero values. "
             "Exclude those tensors from the rule, or cast to a type with a wider range, such as bfloat16."
         )
-    return complaints
+    return messages

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..errors import CheckpointWarning, UsageError, check_options
+from ..errors import UsageError, check_options, warn
 from ..exporting.formats import Destination, destination_for, export
 from ..foreign.folder_files import left_out
 from ..foreign.foreign_source import ForeignSource
@@ -76,8 +75,7 @@ def convert(
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in whole.metadata:  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, whole.metadata[STEP_KEY])
-        for complaint in left_out(whole._source, _kept_names(metadata)):
-            warnings.warn(complaint, CheckpointWarning, stacklevel=2)
+        warn(left_out(whole._source, _kept_names(metadata)), stacklevel=2)
         if destination is None:
             return save(part, target, metadata, storage_options=storage_options, **options)
         return _export(part, destination, metadata, **options)
@@ -125,8 +123,8 @@ def _refuse_idle_excludes(part: Checkpoint, rules: RuleList) -> None:
     """In place, a warning would come after the only exact copy has gone."""
     if rules.lossy:
         rules.note_names(list(part))
-        for complaint in rules.idle_excludes():
-            raise UsageError(f"{complaint} Nothing was changed.")
+        for message in rules.idle_excludes():
+            raise UsageError(f"{message} Nothing was changed.")
 
 
 def _why_needed(source: Checkpoint, skip_damaged: bool, changes_id: bool) -> str | None:

@@ -14,7 +14,7 @@ from ..foreign.model_files import FILES_KEY
 from ..format.table import RESIDUAL, SAME, WHOLE
 from ..reading.checkpoint import Checkpoint
 from ..reading.sharded_source import OwnSource, ShardedSource
-from ..reading.stored_source import NativeSource
+from ..reading.stored_source import StoredSource
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
         by_type[tensor.dtype] += tensor.parameters
     summary: dict[str, Any] = {"path": source.label, "format": source.format, "id": source.id}
     if isinstance(source, OwnSource):
-        manifest = source.manifest if isinstance(source, NativeSource) else source.index
+        manifest = source.manifest if isinstance(source, StoredSource) else source.index
         summary |= {"version": manifest.version, "created": manifest.created, "writer": manifest.writer}
         if source.link is not None:
             summary |= {"chain": _chain(source), "delta": _delta_bytes(source)}

@@ -22,7 +22,7 @@ from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, open_whole
 from ..reading.sharded_source import OwnSource, ShardedSource
-from ..reading.stored_source import NativeSource
+from ..reading.stored_source import StoredSource
 from ..storage.places import StorageOptions
 
 
@@ -81,7 +81,7 @@ def verify(
             problems += _tensor_problems(tensors, workers, counter)
         try:
             _check_trees(source)
-            if isinstance(source, NativeSource) and not problems:
+            if isinstance(source, StoredSource) and not problems:
                 problems += [Problem(None, message) for message in _structure_problems(source)]
             elif isinstance(source, ShardedSource) and not problems:
                 problems += [Problem(None, message) for message in _sharded_problems(source)]
@@ -150,7 +150,7 @@ def _sharded_problems(source: ShardedSource) -> Iterator[str]:
         yield from _structure_problems(source.piece(rank))
 
 
-def _structure_problems(source: NativeSource) -> Iterator[str]:
+def _structure_problems(source: StoredSource) -> Iterator[str]:
     tensors = []
     for index, name in enumerate(source.names):
         data = source.tensor(index)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from ..arrays.source import Source
 from ..caching import cached_property
-from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
+from ..errors import MissingNameError, UsageError, suggestion, warn
 from ..format.dtypes import cast_target
 from ..format.tree import HoldsTree, TensorRef, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
 from ..lossy.rules import RuleList, Rules
-from ..lossy.source import LossySource, overflow_complaints
+from ..lossy.source import LossySource, cast_warnings
 from ..progress import ProgressArgument
 from ..storage.places import StorageOptions
 from .cache import CacheStats, ChunkCache
@@ -227,5 +226,4 @@ def with_rules(checkpoint: Checkpoint, rules: Rules, threads: int | None = None)
     with Checkpoint(source, checkpoint._framework) as view:
         view.metadata = checkpoint.metadata
         yield view
-    for complaint in listed.complaints() + overflow_complaints(source.losses):
-        warnings.warn(complaint, CheckpointWarning, stacklevel=4)
+    warn(listed.warnings() + cast_warnings(source.losses), stacklevel=4)

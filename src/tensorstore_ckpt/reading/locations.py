@@ -36,7 +36,7 @@ from ..storage import places
 from ..storage.files import File, LocalFile, MemoryFile
 from ..storage.urls import Url
 from .rank_folders import open_rank_folder
-from .stored_source import NativeSource
+from .stored_source import StoredSource
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -136,7 +136,7 @@ def _similar_paths(path: str) -> str:
 def _open_file(file: File, path: str | None) -> Source:
     try:
         if file.remote and (container := _open_located(file)):  # The file's start would cost another request.
-            return NativeSource(container)
+            return StoredSource(container)
         head = file.head()
         # First, because the last tensor of a safetensors file may hold any bytes, even a locator.
         if safetensors.is_safetensors(head) and not head.startswith(LOCAL_SIGNATURE):
@@ -148,13 +148,13 @@ def _open_file(file: File, path: str | None) -> Source:
                 check_whole(file)
                 raise
             if container:
-                return NativeSource(container)
+                return StoredSource(container)
             if path is not None and any(name in ZipDirectory(file) for name in _ZARR_ROOTS):
                 file.close()
                 return _open_plain_zarr(file.label, path)
         elif is_hdf5(file):
             if container := open_hdf5(file):
-                return NativeSource(container)
+                return StoredSource(container)
             from ..foreign.plain_hdf5 import PlainHdf5Source
 
             return PlainHdf5Source(file)
@@ -166,13 +166,13 @@ def _open_file(file: File, path: str | None) -> Source:
         raise
 
 
-def _open_our_directory(path: str) -> NativeSource:
+def _open_our_directory(path: str) -> StoredSource:
     if isinstance(path, Url):
-        return NativeSource(RemoteDirectoryReader(path))
+        return StoredSource(RemoteDirectoryReader(path))
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(ReplacedError):
-            return NativeSource(DirectoryReader(path))
-    return NativeSource(DirectoryReader(path))
+            return StoredSource(DirectoryReader(path))
+    return StoredSource(DirectoryReader(path))
 
 
 def _open_directory(path: str) -> Source:

@@ -24,7 +24,7 @@ from ..format.tree_json import decode_metadata, decode_tree
 from ..storage import places
 from ..storage.file_pool import open_piece_file
 from ..storage.files import closed_error, replaced
-from .stored_source import NativeSource
+from .stored_source import StoredSource
 
 
 def read_index(folder: str, label: str) -> tuple[Index, int]:
@@ -50,7 +50,7 @@ class ShardedSource(Source):
         self.names = [name if type(name) is str else plain_text(name, self.label) for name in self.index.tensors.name]
         # Whoever opens a delta sets it.
         self.link: BaseLink | None = None
-        self._pieces: dict[int, NativeSource] = {}
+        self._pieces: dict[int, StoredSource] = {}
         self._closed = False
 
     @cached_property
@@ -86,7 +86,7 @@ class ShardedSource(Source):
             raise naming_tensor(error, "read", name) from error.__cause__
         return data
 
-    def piece(self, rank: int) -> NativeSource:
+    def piece(self, rank: int) -> StoredSource:
         if self._closed:
             raise closed_error(self.label)
         # Two threads may both open it. The loser's file closes when it is dropped.
@@ -95,13 +95,13 @@ class ShardedSource(Source):
     def _piece_path(self, rank: int) -> str:
         return places.join(self.folder, piece_name(self.index.write_id, rank))
 
-    def _open_piece(self, rank: int) -> NativeSource:
+    def _open_piece(self, rank: int) -> StoredSource:
         if rank not in self.piece_ids:
             raise damaged(self.label, f"its index gives a box to rank {rank}, which has no piece")
         path = self._piece_path(rank)
         file = open_piece_file(path, partial(_why_missing, self.folder, self.label, self.index.write_id, rank))
         container = open_located_zip(file) or open_zip(file)
-        piece = NativeSource(container) if container else None
+        piece = StoredSource(container) if container else None
         if piece is None or piece.id != self.piece_ids[rank]:
             raise damaged(self.label, f"{file.label!r} is not the piece that its index names")
         piece.address = path
@@ -143,7 +143,7 @@ class ShardedSource(Source):
             self.link.close()
 
 
-OwnSource: TypeAlias = NativeSource | ShardedSource
+OwnSource: TypeAlias = StoredSource | ShardedSource
 
 
 def base_reference(source: OwnSource) -> BaseReference | None:

@@ -20,7 +20,7 @@ from ..format.layout import Layout
 from ..format.paths import are_safe_paths
 from ..format.table import WHOLE
 from ..frameworks.base import Framework
-from .stored_source import NativeSource
+from .stored_source import StoredSource
 
 # With fewer, the reads are scattered among those of large tensors, and are better left to the threads.
 LEAST_TENSORS = 1000
@@ -45,7 +45,7 @@ def read_small(
 
     `target` gives the framework and the device for the name of the framework that a tensor was saved from.
     """
-    if len(indexes) < LEAST_TENSORS or not isinstance(source, NativeSource):
+    if len(indexes) < LEAST_TENSORS or not isinstance(source, StoredSource):
         return {}
     values: dict[int, Any] = {}
     if isinstance(source.container, LocatedReader) and are_safe_paths(source.manifest.arrays.path):
@@ -55,7 +55,7 @@ def read_small(
 
 
 def _read(
-    source: NativeSource,
+    source: StoredSource,
     container: LocatedReader,
     indexes: NDArray,
     target: Callable[[str], tuple[Framework, Any]],

@@ -17,7 +17,7 @@ from ..format.paths import is_safe_path
 from ..format.tree_json import decode_metadata, decode_tree
 
 
-class NativeSource(Source):
+class StoredSource(Source):
     def __init__(self, container: ContainerReader) -> None:
         self.container = container
         self.format, self.label = container.name, container.label

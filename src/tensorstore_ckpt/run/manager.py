@@ -26,11 +26,11 @@ from .arguments import (
 from .folder import RunFolder
 from .history import StepRecord
 from .names import run_directory
-from .rank_group import RankCrew
+from .rank_group import RankGroup
 from .retention import Best
 from .run import Run
 from .schedule import Preemption, Schedule
-from .single_process import Crew, Standing
+from .single_process import RunStatus, SingleProcess
 from .statistics import RunStatistics, statistics_of
 
 
@@ -64,7 +64,7 @@ class CheckpointManager:
         storage_options: StorageOptions = None,
         **options: Any,
     ) -> None:
-        self._crew = Crew() if process_group is None else RankCrew(process_group)
+        self._ranks = SingleProcess() if process_group is None else RankGroup(process_group)
         self._background, self._readonly = background, readonly
         self._preemption: Preemption | None = None
         self._epoch: int | None = None
@@ -80,18 +80,18 @@ class CheckpointManager:
             given = {name: value for name, value in keep.items() if value is not ...}
             options.update(base=None if readonly else base, storage_options=storage_options)
             self._run = Run(self._folder, given, delta, base, options)
-            self._crew.take(self._run, options)
+            self._ranks.take(self._run, options)
             self._preemption = Preemption() if handle_sigterm and not readonly else None
             shared = {"background": background, "readonly": readonly, "handle_sigterm": handle_sigterm}
             return ({"prefix": prefix, "schedule": repr(self._schedule), **shared},)
 
         try:
-            self._crew.agree("CheckpointManager", set_up)
+            self._ranks.agree("CheckpointManager", set_up)
             if not readonly:
-                self._crew.lead(lambda: self._run.open(self._crew.check))
+                self._ranks.lead(lambda: self._run.open(self._ranks.check))
                 self._restart_schedule()
             elif process_group is not None:
-                self._crew.lead(self._run.refresh)
+                self._ranks.lead(self._run.refresh)
             self._warn(stacklevel=3)
         except BaseException:
             self._release()
@@ -112,10 +112,10 @@ class CheckpointManager:
     @property
     def best_step(self) -> int | None:
         """None while no saved step has the metric of `keep_best`."""
-        standing = self._look()
-        if standing.ranking is None and standing.latest is not None:
+        status = self._look()
+        if status.ranking is None and status.latest is not None:
             raise UsageError("This run ranks no steps. Pass keep_best=tensorstore_ckpt.Best('loss', 'min').")
-        return standing.best
+        return status.best
 
     @property
     def history(self) -> list[StepRecord]:
@@ -148,7 +148,7 @@ class CheckpointManager:
         self._refuse_reentry("should_save")
         self._enter(block=False, writing=True)
         ranks_may_differ = self._schedule.goes_by_time or self._preemption is not None
-        return self._crew.anywhere("should_save", is_due) if ranks_may_differ else is_due()
+        return self._ranks.anywhere("should_save", is_due) if ranks_may_differ else is_due()
 
     def save(
         self,
@@ -165,16 +165,16 @@ class CheckpointManager:
         """
         self._refuse_reentry("save")
         started, preempted = time.perf_counter(), self._preempted()
-        step, numbers, epoch, own = self._crew.agree(
+        step, numbers, epoch, own = self._ranks.agree(
             "save", lambda: (*checked_entry(step, metrics, epoch), checked_metadata(metadata))
         )
         epoch = self._epoch if epoch is None else epoch
         self._enter(writing=True)
         if self._preemption is not None:
-            preempted = self._crew.anywhere("save", lambda: preempted)
+            preempted = self._ranks.anywhere("save", lambda: preempted)
         request = {"step": step, "epoch": epoch, "metadata": self._metadata | own, "metrics": numbers}
         with self._run.changing():
-            report = self._crew.save(state, request, started, self._background and not preempted)
+            report = self._ranks.save(state, request, started, self._background and not preempted)
         self._should_stop |= preempted
         self._schedule.restart(step, epoch)
         self._warn(stacklevel=3)
@@ -183,11 +183,11 @@ class CheckpointManager:
     def record(self, step: int, metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
         """Add metrics to the history, with no save. Those of a saved step count for `keep_best`."""
         self._refuse_reentry("record")
-        entry = self._crew.agree("record", lambda: checked_entry(step, metrics, epoch))
+        entry = self._ranks.agree("record", lambda: checked_entry(step, metrics, epoch))
         self._enter(block=False, writing=True)
-        latest = self._crew.standing.latest
+        latest = self._ranks.status.latest
         with self._run.changing():
-            self._crew.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
+            self._ranks.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
 
     def load(self, step: int | None = None, *, into: Any = None, **options: Any) -> Any:
         """The state of a step, by default of the newest that is whole. `options` are those of `load`.
@@ -195,36 +195,36 @@ class CheckpointManager:
         `into` is a state, perhaps of DTensors, to fill in place. Its options are strict, prefix, base and threads.
         """
         self._refuse_reentry("load")
-        step, given = self._crew.agree(
+        step, given = self._ranks.agree(
             "load",
             lambda: (optional_number(step, "step"), checked_load_options(options, step is None, into is not None)),
         )
         self._enter()
-        latest = self._crew.standing.latest
+        latest = self._ranks.status.latest
         try:
             with self._run.changing():
-                return self._crew.load(step, into, given)
+                return self._ranks.load(step, into, given)
         finally:
-            if self._crew.standing.latest != latest:
+            if self._ranks.status.latest != latest:
                 self._restart_schedule()
             self._warn(stacklevel=3)
 
     def rewind(self, step: int) -> None:
         """Delete every step after this one, and their history. It deletes nothing unless `step` loads."""
         self._refuse_reentry("rewind")
-        (step,) = self._crew.agree("rewind", lambda: (whole_number(step, "step", 0),))
+        (step,) = self._ranks.agree("rewind", lambda: (whole_number(step, "step", 0),))
         self._enter(writing=True)
         with self._run.changing():
-            self._crew.lead(lambda: self._run.rewind(step, self._crew.check))
+            self._ranks.lead(lambda: self._run.rewind(step, self._ranks.check))
         self._restart_schedule()
         self._warn(stacklevel=3)
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise its error."""
         self._refuse_reentry("wait")
-        self._crew.agree("wait", lambda: (None,))
+        self._ranks.agree("wait", lambda: (None,))
         self._enter()
-        self._crew.lead(self._run.refresh)
+        self._ranks.lead(self._run.refresh)
 
     def close(self) -> None:
         """Wait, then release the folder. The manager can still be read from, like a follower."""
@@ -244,19 +244,19 @@ class CheckpointManager:
         """It is safe to repeat, and so finishes a call that was interrupted."""
         self._refuse_reentry("close")
         try:
-            self._crew.finish(in_step)
+            self._ranks.finish(in_step)
             self._warn(stacklevel=4)
         finally:
             # After Ctrl-C the save may still run, and the folder is not free until it ends.
-            if not self._crew.is_saving:
+            if not self._ranks.is_saving:
                 self._release()
 
     def _release(self) -> None:
         self._closed = True
         if self._preemption is not None:
             self._preemption.close()
-        if hasattr(self._crew, "run"):
-            self._crew.release()
+        if hasattr(self._ranks, "run"):
+            self._ranks.release()
 
     def _is_reentered(self) -> bool:
         """Whether this call comes from a signal handler or a callback, in the middle of another call of this manager.
@@ -283,14 +283,14 @@ class CheckpointManager:
         if writing and (self._closed or self._readonly):
             remedy = "is closed. Open it again" if self._closed else "is readonly. Open it without readonly=True"
             raise UsageError(f"The run {self._folder.names.directory!r} {remedy} to write.")
-        self._crew.settle(block)
+        self._ranks.settle(block)
         self._warn(stacklevel=4)
 
-    def _look(self, details: bool = False) -> Standing:
+    def _look(self, details: bool = False) -> RunStatus:
         if not self._is_reentered():
-            self._crew.look(details)
+            self._ranks.look(details)
             self._warn(stacklevel=4)
-        return self._crew.standing
+        return self._ranks.status
 
     def _warn(self, stacklevel: int) -> None:
         while self._run.writer.warnings:
@@ -304,4 +304,4 @@ class CheckpointManager:
         return self._preemption is not None and self._preemption.signalled and not self._should_stop
 
     def _restart_schedule(self) -> None:
-        self._schedule.restart(self._crew.standing.latest, self._crew.standing.latest_epoch)
+        self._schedule.restart(self._ranks.status.latest, self._ranks.status.latest_epoch)

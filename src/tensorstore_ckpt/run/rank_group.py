@@ -18,7 +18,7 @@ from ..errors import CheckpointError, UsageError
 from ..sharded.collective import load_sharded, load_whole
 from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
-from ..sharded.rank_state import Share
+from ..sharded.rank_state import RankState
 from ..storage import places
 from ..writing.session import SaveReport
 from ..writing.snapshot import Buffers
@@ -26,14 +26,14 @@ from .resuming import Reader
 from .retention import Best
 from .run import Run
 from .sharded_save import ShardedSave
-from .single_process import Call, Crew
+from .single_process import Call, SingleProcess
 from .step_writer import Draft
-from .vacancy import check_room
+from .vacancy import check_vacant
 
 T = TypeVar("T")
 
 
-class _Standing(NamedTuple):
+class _RunStatus(NamedTuple):
     steps: list[int]
     latest: int | None
     latest_epoch: int | None
@@ -41,7 +41,7 @@ class _Standing(NamedTuple):
     best: int | None
 
 
-class _Order(NamedTuple):
+class _ReadRequest(NamedTuple):
     """A step to read. It goes by its name, since a path may carry credentials."""
 
     only_check: bool
@@ -51,13 +51,13 @@ class _Order(NamedTuple):
 
 class _Outcome(NamedTuple):
     result: Any
-    standing: _Standing | None
+    status: _RunStatus | None
     warnings: list[Any]
 
 
-class _Flight(NamedTuple):
+class _PendingStep(NamedTuple):
     save: ShardedSave
-    share: Share
+    rank_state: RankState
     step: int
     base: int | None
     started: float
@@ -66,12 +66,12 @@ class _Flight(NamedTuple):
     buffers: Buffers
 
 
-class RankCrew(Crew):
+class RankGroup(SingleProcess):
     def __init__(self, process_group: Any) -> None:
         super().__init__()
         self._group = Group(process_group)
         self.size, self._pid = self._group.size, os.getpid()
-        self._flight: _Flight | None = None
+        self._pending: _PendingStep | None = None
         # Only the first rank has it.
         self._draft: Draft | None = None
 
@@ -110,14 +110,14 @@ class RankCrew(Crew):
                 result: Any = job()
             except Exception as raised:
                 result, error = Failure.of(raised), raised
-            standing = self._standing_now() if changes_steps or error else None
-            outcome = self._group.announce(_Outcome(result, standing, run.writer.warnings))
+            status = self._status_now() if changes_steps or error else None
+            outcome = self._group.announce(_Outcome(result, status, run.writer.warnings))
         else:
-            while isinstance(outcome := self._group.announce(None), _Order):
+            while isinstance(outcome := self._group.announce(None), _ReadRequest):
                 with contextlib.suppress(CheckpointError):  # The first rank has it too, and decides what it means.
-                    self._obey(outcome, read)
+                    self._read_as_asked(outcome, read)
             run.writer.warnings = outcome.warnings
-        self.standing = outcome.standing or self.standing
+        self.status = outcome.status or self.status
         if isinstance(outcome.result, Failure):
             if isinstance(error, CheckpointError):
                 raise error
@@ -125,18 +125,18 @@ class RankCrew(Crew):
         value: T = outcome.result
         return value
 
-    def _standing_now(self) -> _Standing:
+    def _status_now(self) -> _RunStatus:
         run = self.run
-        return _Standing(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
+        return _RunStatus(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
 
     def _ask(self, read: Reader[None] | None, path: str, base: Any) -> list[Failure | None]:
-        order = _Order(read is None, places.split(path)[1], base is not None)
-        return self._obey(self._group.announce(order), read)
+        request = _ReadRequest(read is None, places.split(path)[1], base is not None)
+        return self._read_as_asked(self._group.announce(request), read)
 
-    def _obey(self, order: _Order, read: Reader[None] | None) -> list[Failure | None]:
+    def _read_as_asked(self, request: _ReadRequest, read: Reader[None] | None) -> list[Failure | None]:
         """Of a check, what each rank found in its share."""
-        path, base = self.run.folder.names.at(order.name), self.run.base if order.outside_base else None
-        if not order.only_check:
+        path, base = self.run.folder.names.at(request.name), self.run.base if request.outside_base else None
+        if not request.only_check:
             assert read is not None
             read(path, base)
             return []
@@ -183,49 +183,51 @@ class RankCrew(Crew):
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
         buffers = self._pool.take() if background else Buffers()
 
-        def stage() -> tuple[None, Share]:
-            share = Share(state)
+        def stage() -> tuple[None, RankState]:
+            rank_state = RankState(state)
             if background:
-                share.stage(partial(buffers.capture, threads=self._threads))
-            return None, share
+                rank_state.stage(partial(buffers.capture, threads=self._threads))
+            return None, rank_state
 
         def begin() -> int | None:
             self._draft = self.run.writer.begin(self.run.admit(request, sharded=True), self.check)
             return self._draft.base
 
-        share, step = self.agree("save", stage)[1], request["step"]
+        rank_state, step = self.agree("save", stage)[1], request["step"]
         base = self.lead(begin, changes_steps=False)
-        flight = _Flight(self._start(share, step, base, background), share, step, base, started, None, buffers)
+        pending = _PendingStep(
+            self._start(rank_state, step, base, background), rank_state, step, base, started, None, buffers
+        )
         if not background:
-            return self._land(flight)
-        self._flight = flight._replace(stalled=time.perf_counter() - started)
+            return self._land(pending)
+        self._pending = pending._replace(stalled=time.perf_counter() - started)
         return None
 
-    def _start(self, share: Share, step: int, base: int | None, background: bool) -> ShardedSave:
+    def _start(self, rank_state: RankState, step: int, base: int | None, background: bool) -> ShardedSave:
         names = self.run.folder.names
         options = self._options if base is None else self._options | {"base": names.path(base)}
         metadata = self._draft and self.run.writer.metadata_of(self._draft)
-        return ShardedSave(self._group, share, names.path(step), metadata, options, background)
+        return ShardedSave(self._group, rank_state, names.path(step), metadata, options, background)
 
     def settle(self, block: bool) -> None:
-        flight = self._flight
-        if flight is None:
+        pending = self._pending
+        if pending is None:
             self.run.recover()
             return
         resumed = time.perf_counter()
-        busy = self.anywhere("a call that waits" if block else "should_save or record", flight.save.is_writing)
+        busy = self.anywhere("a call that waits" if block else "should_save or record", pending.save.is_writing)
         if block or not busy:
-            flight.save.wait()  # Ctrl-C leaves it in flight.
-            self._flight = None
+            pending.save.wait()  # Ctrl-C leaves it in flight.
+            self._pending = None
             try:
                 with self.run.changing():
-                    self._land(flight, resumed)
-                self._pool.give_back(flight.buffers)
+                    self._land(pending, resumed)
+                self._pool.give_back(pending.buffers)
             except CheckpointError as error:
-                error.add_note(f"This is the error of the background save of step {flight.step}.")
+                error.add_note(f"This is the error of the background save of step {pending.step}.")
                 raise
 
-    def _land(self, flight: _Flight, resumed: float | None = None) -> SaveReport:
+    def _land(self, pending: _PendingStep, resumed: float | None = None) -> SaveReport:
         writer = self.run.writer
 
         def draft() -> Draft:
@@ -233,7 +235,7 @@ class RankCrew(Crew):
             return self._draft
 
         def commit(save: ShardedSave) -> SaveReport:
-            return save.commit(partial(check_room, self.run.folder, flight.step))
+            return save.commit(partial(check_vacant, self.run.folder, pending.step))
 
         def retry_in_full(error: CheckpointError) -> bool:
             with contextlib.suppress(CheckpointError):
@@ -242,36 +244,36 @@ class RankCrew(Crew):
             return self._draft is not None
 
         def finish() -> None:
-            stalled = None if resumed is None else (flight.stalled or 0) + time.perf_counter() - resumed
-            writer.note_complaints(draft(), save.complaints, save.base_complaints)
-            writer.finish(draft(), report, flight.started, stalled, sharded=True)
+            stalled = None if resumed is None else (pending.stalled or 0) + time.perf_counter() - resumed
+            writer.note_warnings(draft(), save.warnings, save.base_warnings)
+            writer.finish(draft(), report, pending.started, stalled, sharded=True)
 
-        save = flight.save
+        save = pending.save
         try:
             report = commit(save)
         except CheckpointError as error:
             if self._group.is_lost or not self.lead(partial(retry_in_full, error)):
                 raise
-            save = self._start(flight.share, flight.step, None, background=False)
+            save = self._start(pending.rank_state, pending.step, None, background=False)
             report = commit(save)
         self.lead(finish)
-        return replace(report, seconds=time.perf_counter() - flight.started)
+        return replace(report, seconds=time.perf_counter() - pending.started)
 
     def finish(self, in_step: bool) -> None:
-        if self._flight is None or os.getpid() != self._pid:
+        if self._pending is None or os.getpid() != self._pid:
             return
         if in_step and not self._group.is_lost:
             self.settle(block=True)
         else:
-            self._flight.save.abandon()
-            self._flight = None
+            self._pending.save.abandon()
+            self._pending = None
 
     @property
     def is_saving(self) -> bool:
-        return self._flight is not None and self._flight.save.is_writing()
+        return self._pending is not None and self._pending.save.is_writing()
 
     def release(self) -> None:
-        self._flight = None
+        self._pending = None
         super().release()
 
 

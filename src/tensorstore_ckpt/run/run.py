@@ -17,7 +17,7 @@ from .names import listing_of
 from .resuming import Reader, newest_whole, read_step_with, set_aside
 from .retention import Best, Policy
 from .step_writer import StepWriter
-from .vacancy import make_room
+from .vacancy import ensure_vacant
 
 
 class Run:
@@ -107,7 +107,7 @@ class Run:
     def admit(self, request: Mapping[str, Any], sharded: bool) -> dict[str, Any]:
         """The event of a save that may go ahead. `request` has its step, epoch, metrics and metadata."""
         step, metrics, folder = request["step"], request["metrics"], self.folder
-        make_room(folder, step, sharded)
+        ensure_vacant(folder, step, sharded)
         self._resume_before(step)
         known, now = folder.history.records.get(step), time.time()
         if known and known.metrics.keys() & metrics.keys():

@@ -11,32 +11,32 @@ from typing import Any
 
 from ..sharded.collective import SaveSteps
 from ..sharded.group import Group
-from ..sharded.rank_state import Share
+from ..sharded.rank_state import RankState
 from ..writing.pending import SaveQueue
 from ..writing.session import SaveReport
 
 
 class ShardedSave:
-    """Every rank makes it together, and later commits it together. Only the first rank gets the complaints."""
+    """Every rank makes it together, and later commits it together. Only the first rank gets the warnings."""
 
     def __init__(
         self,
         group: Group,
-        share: Share,
+        rank_state: RankState,
         path: str,
         metadata: Mapping[Any, Any] | None,
         options: Mapping[str, Any],
         background: bool,
     ) -> None:
-        self._group, self._steps = group, SaveSteps(share, path, metadata, options)
-        self.complaints: list[str] = []
-        self.base_complaints: list[str] = []
-        write: Any = partial(self._steps.write, group.exchange(self._steps.offer, self._steps.plan))
+        self._group, self._steps = group, SaveSteps(rank_state, path, metadata, options)
+        self.warnings: list[str] = []
+        self.base_warnings: list[str] = []
+        write: Any = partial(self._steps.write, group.exchange(self._steps.summary, self._steps.plan))
         self._queue = SaveQueue()
         self._written = self._queue.start(write, repr(path)).result if background else write
-        self._lament = weakref.finalize(self, _tell_of_loss, str(path), os.getpid())
+        self._report_loss = weakref.finalize(self, _tell_of_loss, str(path), os.getpid())
         if not background:
-            self._lament.detach()
+            self._report_loss.detach()
 
     def is_writing(self) -> bool:
         return self._queue.is_saving
@@ -50,16 +50,16 @@ class ShardedSave:
         def publish(reports: Sequence[SaveReport | None]) -> list[SaveReport]:
             attempt = self._steps.attempt
             report = attempt.commit(reports, last_check)
-            self.complaints, self.base_complaints = attempt.complaints, attempt.base_complaints
+            self.warnings, self.base_warnings = attempt.warnings, attempt.base_warnings
             return [report] * self._group.size
 
-        self._lament.detach()
+        self._report_loss.detach()
         return self._group.exchange(self._written, publish, self._steps.give_up)
 
     def abandon(self) -> None:
         """The pieces stay until the run is next opened."""
         self.wait()
-        self._lament()
+        self._report_loss()
 
 
 def _tell_of_loss(path: str, pid: int) -> None:

@@ -1,4 +1,4 @@
-"""Who carries out a manager's calls. `Crew` is one process alone; `RankCrew` does the same with a process group."""
+"""Carries out a manager's calls in one process. `RankGroup` does the same in a process group."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Call = TypeVar("Call", bound=tuple[Any, ...])
 
 
-class Standing(Protocol):
+class RunStatus(Protocol):
     """The steps of a run, as every rank sees them."""
 
     @property
@@ -36,7 +36,7 @@ class Standing(Protocol):
     def best(self) -> int | None: ...
 
 
-class Crew:
+class SingleProcess:
     size = 1
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Crew:
     def take(self, run: Run, options: Mapping[str, Any]) -> None:
         """`options` are those of `save`."""
         self.run = run
-        self.standing: Standing = run
+        self.status: RunStatus = run
         self._threads, self._storage_options = options.get("threads"), options.get("storage_options")
         self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
 
@@ -64,7 +64,7 @@ class Crew:
         self._read_through(path, base)
 
     def look(self, details: bool) -> None:
-        """Get ready to answer for `standing`, or with `details` for the history. No other rank takes part."""
+        """Get ready to answer for `status`, or with `details` for the history. No other rank takes part."""
         self.settle(block=not details)
         self.run.refresh()
 

@@ -17,7 +17,7 @@ from .folder import RunFolder
 from .resuming import Reader, read_step_with
 from .retention import Policy
 from .step_files import RUN_VERSION, StepFile, is_damage, version_of_all
-from .vacancy import check_room
+from .vacancy import check_vacant
 
 # A delta above this share of its base's size does not pay for keeping the base.
 _PAYING_SHARE = 0.5
@@ -101,9 +101,9 @@ class StepWriter:
         record |= {"base": draft.base, "policy": self.policy.plain(), "best_metrics": draft.best_metrics}
         return {**draft.event["metadata"], STEP_KEY: record}
 
-    def note_complaints(self, draft: Draft, complaints: list[str], about_base: list[str]) -> None:
+    def note_warnings(self, draft: Draft, messages: list[str], about_base: list[str]) -> None:
         """Of a sharded save. A base that we chose ourselves is not the caller's mistake."""
-        self.warnings += complaints + (about_base if draft.base is None and self._first_save else [])
+        self.warnings += messages + (about_base if draft.base is None and self._first_save else [])
 
     def finish(self, draft: Draft, report: SaveReport, started: float, stalled: float | None, sharded: bool) -> None:
         """Take note of the step that was committed, and delete what it makes surplus."""
@@ -127,7 +127,7 @@ class StepWriter:
     def _commit(self, state: Any, draft: Draft) -> SaveReport:
         names = self._folder.names
         options = self.options if draft.base is None else {**self.options, "base": names.path(draft.base)}
-        kind = partial(_CheckedSession, partial(check_room, self._folder, draft.event["step"]))
+        kind = partial(_CheckedSession, partial(check_vacant, self._folder, draft.event["step"]))
         session = new_session(names.path(draft.event["step"]), self.metadata_of(draft), options, kind)
         try:
             report = session.save(state)

@@ -13,7 +13,7 @@ from .leftovers import remove_leftovers
 from .step_files import step_version
 
 
-def make_room(folder: RunFolder, step: int, sharded: bool) -> None:
+def ensure_vacant(folder: RunFolder, step: int, sharded: bool) -> None:
     folder.lock.check()
     path = folder.names.path(step)
     if folder.latest is not None and step < folder.latest:
@@ -41,7 +41,7 @@ def make_room(folder: RunFolder, step: int, sharded: bool) -> None:
         raise _occupied(step, path)
 
 
-def check_room(folder: RunFolder, step: int) -> None:
+def check_vacant(folder: RunFolder, step: int) -> None:
     """Just before the commit. Writing takes long, and meanwhile another writer may have come."""
     path = folder.names.path(step)
     taken = step != folder.latest and step_version(path) is not None

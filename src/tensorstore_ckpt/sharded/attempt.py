@@ -1,4 +1,4 @@
-"""The coordinator's part in one save, from the ranks' offers to the commit."""
+"""The coordinator's part in one save, from the ranks' summaries to the commit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..format.index import Index, PieceColumns, index_id, new_write_id
 from ..format.manifest import DELTA_FEATURE, BaseReference
 from ..format.sealing import FORMAT_VERSION
 from ..lossy.rules import RuleList
-from ..lossy.source import overflow_complaints
+from ..lossy.source import cast_warnings
 from ..storage import places
 from ..version import __version__
 from ..writing.delta import Base
@@ -22,7 +22,7 @@ from .folder import check_pieces, check_target, discard, publish
 from .options import Options
 from .piece import open_base
 from .planning import Plan
-from .rank_state import Offer
+from .rank_state import RankSummary
 
 # A delta that takes less than this share of its bytes from the base is probably a mistake.
 _LITTLE = 0.1
@@ -31,7 +31,7 @@ _LITTLE = 0.1
 class Attempt:
     """Refuses a bad target, base or state when it is made, before any rank has written a byte."""
 
-    def __init__(self, folder: str, offers: Sequence[Offer], metadata: bytes, options: Options) -> None:
+    def __init__(self, folder: str, summaries: Sequence[RankSummary], metadata: bytes, options: Options) -> None:
         self._start = time.perf_counter()
         self._folder, self._metadata, self._write_id = folder, metadata, new_write_id()
         check_target(folder)
@@ -40,11 +40,11 @@ class Attempt:
         if options.base is not None:
             with open_base(options) as opened, contextlib.closing(Base(opened, folder, None)) as base:
                 self._base, self._unfindable = base.reference, base.unfindable()
-        self._plan = Plan(offers, RuleList(options.rules), options.chunk_size)
-        self.orders = self._plan.orders(self._write_id, self._base)
+        self._plan = Plan(summaries, RuleList(options.rules), options.chunk_size)
+        self.write_plans = self._plan.write_plans(self._write_id, self._base)
         # What the user should be warned of.
-        self.complaints = list(self._plan.complaints)
-        self.base_complaints: list[str] = []
+        self.warnings = list(self._plan.warnings)
+        self.base_warnings: list[str] = []
 
     def commit(self, reports: Sequence[SaveReport | None], last_check: Callable[[], None] = lambda: None) -> SaveReport:
         """`reports` has what each rank wrote. `last_check` may still refuse the commit."""
@@ -64,10 +64,10 @@ class Attempt:
         stored = publish(self._folder, index) + sum(index.pieces.size)
         losses = {name: loss for report in written.values() for name, loss in report.losses.items()}
         raw, seconds = self._plan.raw_bytes, time.perf_counter() - self._start
-        self.complaints += overflow_complaints(losses)
-        self.base_complaints += self._unfindable if same + residual else []
+        self.warnings += cast_warnings(losses)
+        self.base_warnings += self._unfindable if same + residual else []
         if self._base and same + residual < _LITTLE * sum(report.raw_bytes for report in written.values()):
-            self.base_complaints.append(
+            self.base_warnings.append(
                 f"Only {(same + residual) / raw:.1%} of the bytes could use the base. A rank can use only the "
                 "identical box that it wrote itself, so save both with the same ranks and layout."
             )

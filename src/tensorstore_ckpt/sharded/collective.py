@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from ..errors import CheckpointWarning, ReplacedError
+from ..errors import ReplacedError
 from ..format.tree_json import encode_metadata
 from ..reading.checkpoint import Checkpoint, open
 from ..reading.load import load
@@ -20,8 +19,8 @@ from .filling import Filling
 from .group import Group
 from .options import checked_folder, checked_options
 from .piece import write_piece
-from .planning import Orders
-from .rank_state import Offer, Share
+from .planning import WritePlan
+from .rank_state import RankState, RankSummary
 
 # A rank's claims, and what loads its state given those of all ranks.
 _Read: TypeAlias = tuple[Set[bytes], Callable[[Set[bytes]], Any]]
@@ -33,24 +32,24 @@ class SaveSteps:
     def __init__(self, state: Any, path: Any, metadata: Mapping[Any, Any] | None, options: Mapping[str, Any]) -> None:
         self._given: list[Any] = [state, path, metadata, options]
 
-    def offer(self) -> Offer:
+    def summary(self) -> RankSummary:
         (state, path, metadata, options), self._given = self._given, []
         self._options = checked_options(options)
         self._folder = checked_folder(path, self._options.storage_options)
         self._metadata = bytes(encode_metadata(metadata))
-        self._share = state if isinstance(state, Share) else Share(state)
-        return self._share.offer
+        self._rank_state = state if isinstance(state, RankState) else RankState(state)
+        return self._rank_state.summary
 
-    def plan(self, offers: Sequence[Offer]) -> list[Orders]:
-        self.attempt = Attempt(self._folder, offers, self._metadata, self._options)
-        return self.attempt.orders
+    def plan(self, summaries: Sequence[RankSummary]) -> list[WritePlan]:
+        self.attempt = Attempt(self._folder, summaries, self._metadata, self._options)
+        return self.attempt.write_plans
 
-    def write(self, orders: Orders) -> SaveReport | None:
-        share = vars(self).pop("_share")  # A writer that is kept must not keep the tensors alive.
-        return write_piece(self._folder, share, orders, self._options)
+    def write(self, write_plan: WritePlan) -> SaveReport | None:
+        rank_state = vars(self).pop("_rank_state")  # A writer that is kept must not keep the tensors alive.
+        return write_piece(self._folder, rank_state, write_plan, self._options)
 
     def commit(self, reports: Sequence[SaveReport | None]) -> tuple[SaveReport, list[str]]:
-        return self.attempt.commit(reports), self.attempt.complaints + self.attempt.base_complaints
+        return self.attempt.commit(reports), self.attempt.warnings + self.attempt.base_warnings
 
     def give_up(self) -> None:
         self.attempt.give_up()
@@ -59,21 +58,16 @@ class SaveSteps:
 def save_sharded(
     state: Any, path: Any, group: Group, metadata: Mapping[Any, Any] | None = None, **options: Any
 ) -> tuple[SaveReport, list[str]]:
-    """Returns the same report and the same complaints on every rank. `state` may be a `Share`.
+    """Returns the same report and the same warnings on every rank. `state` may be a `RankState`.
 
     The metadata, the rules and `chunk_size` that count are the coordinator's.
     """
     start, save = time.perf_counter(), SaveSteps(state, path, metadata, options)
-    orders = group.exchange(save.offer, save.plan)
-    report, complaints = group.exchange(
-        lambda: save.write(orders), lambda reports: [save.commit(reports)] * group.size, save.give_up
+    write_plan = group.exchange(save.summary, save.plan)
+    report, messages = group.exchange(
+        lambda: save.write(write_plan), lambda reports: [save.commit(reports)] * group.size, save.give_up
     )
-    return dataclasses.replace(report, seconds=time.perf_counter() - start), complaints
-
-
-def warn_of(complaints: Sequence[str]) -> None:
-    for complaint in complaints:
-        warnings.warn(complaint, CheckpointWarning, stacklevel=3)
+    return dataclasses.replace(report, seconds=time.perf_counter() - start), messages
 
 
 def version_of(checkpoint: Checkpoint) -> object:

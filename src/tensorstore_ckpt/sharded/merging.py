@@ -12,7 +12,7 @@ from ..errors import UsageError
 from ..format.checksums import digest
 from ..format.tree import Keys, TensorRef, children, location, rebuild, replace_refs
 from ..format.tree_json import TreeEncoder, decode_tree
-from .rank_state import Described, Offer, Outline
+from .rank_state import Described, Outline, RankSummary
 
 _DIGEST_BYTES = len(digest(b""))
 
@@ -36,27 +36,27 @@ class Leaf:
 
 
 class Merger:
-    def __init__(self, offers: Sequence[Offer]) -> None:
+    def __init__(self, summaries: Sequence[RankSummary]) -> None:
         teams: dict[Outline, list[int]] = {}
-        for rank, offer in enumerate(offers):
-            teams.setdefault(offer.outline, []).append(rank)
+        for rank, summary in enumerate(summaries):
+            teams.setdefault(summary.outline, []).append(rank)
         self.teams = [Team(*team) for team in teams.items()]
         # The places of plain values and plain tensors on which the ranks disagree. The lowest rank's is kept.
         self.differing: dict[Keys, None] = {}
-        self.tree = self._tree_of(0, offers)
+        self.tree = self._tree_of(0, summaries)
         for number in range(1, len(self.teams)):
-            self.tree = self._merge(self.tree, self._tree_of(number, offers), (), self.teams[number].ranks[0])
-        if any(offer.seats for offer in offers):
+            self.tree = self._merge(self.tree, self._tree_of(number, summaries), (), self.teams[number].ranks[0])
+        if any(summary.seats for summary in summaries):
             for leaf in leaves(self.tree):
-                self._check_meshes(leaf, offers)
+                self._check_meshes(leaf, summaries)
 
-    def _check_meshes(self, leaf: Leaf, offers: Sequence[Offer]) -> None:
+    def _check_meshes(self, leaf: Leaf, summaries: Sequence[RankSummary]) -> None:
         """One key on several meshes is a replica under data parallelism, but two tensors in a pipeline."""
         firsts: dict[Hashable, tuple[int, bytes]] = {}
         for team, index in leaf.holders.items():
             for rank in self.teams[team].ranks:
-                if index in offers[rank].seats:
-                    seat, fingerprint = offers[rank].seats[index]
+                if index in summaries[rank].seats:
+                    seat, fingerprint = summaries[rank].seats[index]
                     first, expected = firsts.setdefault(seat, (rank, fingerprint))
                     if fingerprint != expected:
                         raise UsageError(
@@ -65,13 +65,13 @@ class Merger:
                             "{stage: state}. For an optimizer, get_state_dict does so."
                         )
 
-    def _tree_of(self, number: int, offers: Sequence[Offer]) -> Any:
+    def _tree_of(self, number: int, summaries: Sequence[RankSummary]) -> Any:
         outline, ranks = self.teams[number]
         described = [outline.descriptions[entry] for entry in outline.description]
         plain = [index for index, entry in enumerate(described) if not entry.distributed]
         spans = {index: slice(n * _DIGEST_BYTES, (n + 1) * _DIGEST_BYTES) for n, index in enumerate(plain)}
-        first = offers[ranks[0]].fingerprints
-        others = {offers[rank].fingerprints for rank in ranks} - {first}
+        first = summaries[ranks[0]].fingerprints
+        others = {summaries[rank].fingerprints for rank in ranks} - {first}
 
         def leaf(keys: Keys, ref: TensorRef) -> Leaf:
             span = spans.get(ref.index)
@@ -109,7 +109,7 @@ class Merger:
             self.differing[keys] = None
         return kept
 
-    def complaints(self) -> list[str]:
+    def warnings(self) -> list[str]:
         if not self.differing:
             return []
         places = [location("state", keys) for keys in self.differing]

@@ -20,8 +20,8 @@ from ..reading.sharded_source import ShardedSource
 from ..storage import places
 from ..writing.session import SaveReport, Session
 from .options import Options
-from .planning import Orders
-from .rank_state import Share
+from .planning import WritePlan
+from .rank_state import RankState
 
 
 class _ChosenRules(RuleList):
@@ -41,13 +41,13 @@ class _PieceSession(Session):
         self._rules = rules
 
 
-def write_piece(folder: str, share: Share, orders: Orders, options: Options) -> SaveReport | None:
+def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, options: Options) -> SaveReport | None:
     """None if the rank has nothing to write."""
     tensors: dict[str, TensorData] = {}
     rules: dict[str, Rule | None] = {}
-    for whole_name, index, tiling, rule in zip(*orders.duties, strict=True):
-        boxes = orders.boxes.get(tiling, ())
-        blocks = share.blocks(index) if boxes else []
+    for whole_name, index, tiling, rule in zip(*write_plan.tensors, strict=True):
+        boxes = write_plan.boxes.get(tiling, ())
+        blocks = rank_state.blocks(index) if boxes else []
         for box in boxes:
             name = whole_name if box is None else box_name(whole_name, box)
             if name in tensors:
@@ -56,8 +56,8 @@ def write_piece(folder: str, share: Share, orders: Orders, options: Options) -> 
             tensors[name], rules[name] = data._replace(identity=None), rule  # The index has the ties.
     if not tensors:
         return None
-    path = places.join(folder, piece_name(orders.write_id, orders.rank))
-    with _base_of_piece(options, orders) as base:
+    path = places.join(folder, piece_name(write_plan.write_id, write_plan.rank))
+    with _base_of_piece(options, write_plan) as base:
         session = _PieceSession(path, options, base, _ChosenRules(rules))
         return session.save(Checkpoint(StateSource("memory", "the state", [], tensors), None))
 
@@ -74,14 +74,14 @@ def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:
 
 
 @contextlib.contextmanager
-def _base_of_piece(options: Options, orders: Orders) -> Iterator[Checkpoint | None]:
+def _base_of_piece(options: Options, write_plan: WritePlan) -> Iterator[Checkpoint | None]:
     """Of a sharded base, the piece of the same rank. Any other base can serve the tensors that are saved whole."""
     if options.base is None:
         yield None
         return
     with open_base(options) as base:
-        source, rank = base._source, orders.rank
-        if orders.base is None or orders.base.id != source.id:
+        source, rank = base._source, write_plan.rank
+        if write_plan.base is None or write_plan.base.id != source.id:
             raise UsageError(
                 f"The base of rank {rank}, {source.label!r}, is not the first rank's. "
                 "Give every rank the same base, and save nothing over it meanwhile."

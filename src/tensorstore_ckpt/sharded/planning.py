@@ -24,13 +24,13 @@ from ..lossy.rules import Rule, RuleList
 from ..lossy.source import LossySource
 from .cutting import Holdings
 from .merging import Leaf, Merger, leaves
-from .rank_state import Offer
+from .rank_state import RankSummary
 
 # Plain tensors up to this size all come from the lowest rank, so that statistics which differ still belong together.
 _SPREAD_BYTES = 64 << 10
 
 
-class Duties(NamedTuple):
+class TensorsToWrite(NamedTuple):
     """The tensors of which a team's ranks may write boxes. In columns, since they are sent once for each rank."""
 
     name: list[str]
@@ -39,29 +39,29 @@ class Duties(NamedTuple):
     rule: list[Rule | None]
 
 
-class Orders(NamedTuple):
+class WritePlan(NamedTuple):
     """What one rank is told."""
 
     write_id: str
     # The base that the index will name.
     base: BaseReference | None
     rank: int
-    duties: Duties
+    tensors: TensorsToWrite
     # For each tiling, the boxes that this rank writes. None stands for the whole tensor.
     boxes: dict[int, list[Box | None]]
 
 
 class Plan:
-    def __init__(self, offers: Sequence[Offer], rules: RuleList, chunk_size: int | None) -> None:
-        merger = Merger(offers)
-        self._offers, self._teams, self._differing = offers, merger.teams, merger.differing
+    def __init__(self, summaries: Sequence[RankSummary], rules: RuleList, chunk_size: int | None) -> None:
+        merger = Merger(summaries)
+        self._summaries, self._teams, self._differing = summaries, merger.teams, merger.differing
         self._chunk_bytes = min(chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)
         self._holdings: dict[Hashable, Holdings] = {}
         self._tilings: dict[Tiling, int] = {}
         self._cut: dict[Hashable, int] = {}
         # For each number of replicas, a heap of the bytes that each has been given.
         self._loads: dict[int, list[tuple[int, int]]] = {}
-        self._duties = [Duties([], [], [], []) for _ in self._teams]
+        self._tensors_to_write = [TensorsToWrite([], [], [], []) for _ in self._teams]
         self._rules: dict[Rule | None, Rule | None] = {}
         found = leaves(merger.tree)
         # Tensors with no values stand in, so that names, ties and rules work as in any save.
@@ -81,7 +81,7 @@ class Plan:
         self.tensors = JoinedColumns(list(map(escape_text, source.names)), *columns)
         self.kinds, self.tilings = list(kinds), list(self._tilings)
         self.tree: msgspec.Raw = source._tree
-        self.complaints = merger.complaints() + rules.complaints()
+        self.warnings = merger.warnings() + rules.warnings()
 
     def _layout(self, leaf: Leaf) -> tuple[tuple[int, int], ...]:
         return tuple([(team, self._teams[team].outline.layout[index]) for team, index in leaf.holders.items()])
@@ -102,7 +102,7 @@ class Plan:
         layout = self._layout(leaf)
         if layout not in self._holdings:
             ranks = sorted((rank, entry) for team, entry in layout for rank in self._teams[team].ranks)
-            held = [(rank, box) for rank, entry in ranks for box in self._offers[rank].boxes[entry]]
+            held = [(rank, box) for rank, entry in ranks for box in self._summaries[rank].boxes[entry]]
             self._holdings[layout] = Holdings(name, leaf.described.shape, held)
         holdings, chunks = self._holdings[layout], None
         if not holdings.is_whole:
@@ -115,11 +115,11 @@ class Plan:
             self._cut[key] = self._tilings.setdefault(holdings.tiling(*key[1:]), len(self._tilings))
         rule = self._rules.setdefault(rule, rule)  # Equal ones are then sent once.
         for team, index in leaf.holders.items():
-            duties = self._duties[team]
-            duties.name.append(name)
-            duties.index_in_outline.append(index)
-            duties.tiling.append(self._cut[key])
-            duties.rule.append(rule)
+            tensors = self._tensors_to_write[team]
+            tensors.name.append(name)
+            tensors.index_in_outline.append(index)
+            tensors.tiling.append(self._cut[key])
+            tensors.rule.append(rule)
         return self._cut[key], chunks
 
     def _least_loaded(self, replicas: int, nbytes: int) -> int:
@@ -130,13 +130,17 @@ class Plan:
         heapq.heapreplace(self._loads[replicas], (load + nbytes, replica))
         return replica
 
-    def orders(self, write_id: str, base: BaseReference | None) -> list[Orders]:
-        boxes: list[dict[int, list[Box | None]]] = [{} for _ in self._offers]
+    def write_plans(self, write_id: str, base: BaseReference | None) -> list[WritePlan]:
+        boxes: list[dict[int, list[Box | None]]] = [{} for _ in self._summaries]
         for number, tiling in enumerate(self.tilings):
             for cell, rank in enumerate(tiling.writers):
                 boxes[rank].setdefault(number, []).append(tiling.box(cell) if tiling.count > 1 else None)
-        duties = {rank: duties for team, duties in zip(self._teams, self._duties, strict=True) for rank in team.ranks}
-        return [Orders(write_id, base, rank, duties[rank], boxes[rank]) for rank in range(len(boxes))]
+        tensors = {
+            rank: tensors
+            for team, tensors in zip(self._teams, self._tensors_to_write, strict=True)
+            for rank in team.ranks
+        }
+        return [WritePlan(write_id, base, rank, tensors[rank], boxes[rank]) for rank in range(len(boxes))]
 
 
 def _rule_for_boxes(rule: Rule | None, chunks: Shape) -> Rule:

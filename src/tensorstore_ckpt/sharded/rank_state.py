@@ -1,4 +1,4 @@
-"""One rank's share of a state, and what it tells the coordinator about it."""
+"""One rank's part of a state, and what it tells the coordinator about it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Outline(NamedTuple):
     tied_to: tuple[int | None, ...]
 
 
-class Offer(NamedTuple):
+class RankSummary(NamedTuple):
     outline: Outline
     # For each layout, the boxes that this rank holds.
     boxes: list[list[Box]]
@@ -57,7 +57,7 @@ class Offer(NamedTuple):
     seats: dict[int, tuple[Hashable, bytes]]
 
 
-class Share:
+class RankState:
     """Refuses what cannot be saved when it is made. It refers to the state's memory until `stage` copies that."""
 
     def __init__(self, state: Any) -> None:
@@ -73,7 +73,7 @@ class Share:
         tree = msgspec.json.encode(TreeEncoder("state", self._add).encode(state))
         columns = zip(*self._rows, strict=True) if self._rows else ((), (), ())
         outline = Outline(tree, tuple(self._descriptions), *columns)
-        self.offer = Offer(outline, self._boxes, bytes(self._fingerprints), self._seats)
+        self.summary = RankSummary(outline, self._boxes, bytes(self._fingerprints), self._seats)
 
     def _add(self, keys: Keys, value: Any) -> int | None:
         if not (framework_of(value) or isinstance(value, Tensor | Blocks)):
@@ -104,7 +104,7 @@ class Share:
         self._values = copy(self._values).tree
 
     def blocks(self, index: int) -> list[tuple[Box, TensorData]]:
-        boxes = self._boxes[self.offer.outline.layout[index]]
+        boxes = self._boxes[self.summary.outline.layout[index]]
         return [(box, _captured(value)) for box, value in zip(boxes, self._values[index], strict=True)]
 
 

@@ -99,12 +99,12 @@ class Base:
         self._unmatched[reason] += data.nbytes
         self._examples.setdefault(reason, example)
 
-    def complaints(self, used_bytes: int, raw_bytes: int) -> list[str]:
+    def warnings(self, used_bytes: int, raw_bytes: int) -> list[str]:
         """Why the base was of little use, if it was, and whether a reader will fail to find it."""
         return self._why_little_use(used_bytes, raw_bytes) + (self.unfindable() if used_bytes else [])
 
     def unfindable(self) -> list[str]:
-        """A complaint if the base has a path or an address that the delta cannot record."""
+        """A message if the base has a path or an address that the delta cannot record."""
         address, target = self._source.address, self._target
         if address is None or self.reference.hint is not None:
             return []

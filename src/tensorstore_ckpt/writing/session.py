@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import time
-import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,13 +12,13 @@ from typing import Any, NamedTuple
 
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
-from ..errors import CheckpointWarning, storage_errors
+from ..errors import storage_errors, warn
 from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import encode_metadata
 from ..lossy.rules import RuleList, Rules
-from ..lossy.source import LossySource, overflow_complaints
+from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
@@ -213,13 +212,10 @@ class Session:
 
     def warn(self, report: SaveReport, about_base: bool = True) -> None:
         """Tell the caller's caller of options that had little or no effect."""
-        complaints = self._rules.complaints() + overflow_complaints(report.losses)
+        messages = self._rules.warnings() + cast_warnings(report.losses)
         if self._base and about_base:
-            complaints += self._base.complaints(
-                report.same_bytes + report.residual_bytes, self._pipeline.raw_bytes.total()
-            )
-        for complaint in complaints:
-            warnings.warn(complaint, CheckpointWarning, stacklevel=3)
+            messages += self._base.warnings(report.same_bytes + report.residual_bytes, self._pipeline.raw_bytes.total())
+        warn(messages, stacklevel=3)
 
     def close(self) -> None:
         """End the threads, and remove whatever was not committed."""
