@@ -18,6 +18,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from .errors import CheckpointError, UsageError, out_of_memory
+from .forks import Process
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Thread:
 
     def __init__(self, job: Callable[[], object], name: str, daemon: bool = True) -> None:
         self._job = [job]
-        self._name, self._daemon, self._pid = name, daemon, os.getpid()
+        self._name, self._daemon, self._process = name, daemon, Process()
         self._decision: dict[str, bool] = {}
         self._waiters: list[threading.Lock] = []
         self._native: threading.Thread | None = None
@@ -85,7 +86,7 @@ class Thread:
     def join(self, timeout: float | None = None) -> bool:
         """False if the time ran out."""
         # The garbage collector may call this on the thread itself, and in a process that no longer has it.
-        if not self._decide(False) or self is _current.thread or os.getpid() != self._pid or sys.is_finalizing():
+        if not self._decide(False) or self is _current.thread or not self._process.is_current or sys.is_finalizing():
             return True
         waiter = threading.Lock()
         waiter.acquire()
@@ -193,7 +194,7 @@ class Workers:
         self._inline_bytes = 0 if in_order else _INLINE_BYTES
         self._queue = _TaskQueue(self.threads, 1 if in_order else stretch)
         self._started: list[Thread] = []
-        self._pid = os.getpid()
+        self._process = Process()
 
     def submit(self, job: Callable[[], T], nbytes: int) -> Task[T]:
         """Start a job that handles about `nbytes`. Its error surfaces at `result()`."""
@@ -215,8 +216,7 @@ class Workers:
             yield running.popleft().result()
 
     def check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError("A stream or a Writer cannot continue in a forked process. Start a new one there.")
+        self._process.check("A stream or a Writer cannot continue in a forked process. Start a new one there.")
 
     def finish_alone(self) -> None:
         """Let the threads end once they have run the jobs that they were given."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..errors import CheckpointError, StorageError, UnsupportedError
+from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.paths import MANIFEST_KEY
 from ..parallel import Task, Workers
@@ -105,7 +106,7 @@ class RemoteObjects(DirectoryObjects):
         self._written: list[str] = []
         self._uploads: deque[tuple[Upload, Task[None]]] = deque()
         self._upload: Upload | None = None
-        self._pid = os.getpid()
+        self._process = Process()
 
     def create(self) -> None:
         refusal = UnsupportedError(
@@ -139,7 +140,7 @@ class RemoteObjects(DirectoryObjects):
         requests.put(self._url(MANIFEST_KEY), manifest)
 
     def discard(self) -> None:
-        if self._pid != os.getpid():
+        if not self._process.is_current:
             return
         with contextlib.closing(self._workers), contextlib.suppress(CheckpointError):
             if self._upload is not None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import CheckpointError, damaged
+from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.grid import flat_index
 from ..format.layout import Layout
@@ -68,7 +69,7 @@ class ShieldedFile:
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
-        self._pid = os.getpid()
+        self._process = Process()
         self._position = 0
         self._flushes = EarlyFlushes()
         self._writeback = Writeback(self._file, self._flushes)
@@ -97,7 +98,7 @@ class ShieldedFile:
         view = memoryview(buffer).cast("B")
         count = 0
         with self._shield():
-            if self._pid == os.getpid():
+            if self._process.is_current:
                 self._file.seek(self._position)
                 count = self._file.readinto(view) or 0
         view[count:] = bytes(len(view) - count)
@@ -133,7 +134,7 @@ class ShieldedFile:
             self._file.close()
 
     def _active(self) -> bool:
-        return self._failure is None and self._pid == os.getpid()
+        return self._failure is None and self._process.is_current
 
     @contextlib.contextmanager
     def _shield(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ import zarr
 from ..containers.base import ATTRIBUTE, lost_manifest
 from ..containers.directory_reader import files_under
 from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
+from ..forks import Process
 from ..format.grid import Box
 from ..storage.files import closed_error, replaced
 from ..storage.places import version_of
@@ -46,7 +47,7 @@ class _Store:
 
     def _open(self) -> None:
         self.opened = (zarr.storage.ZipStore if self._is_zip else zarr.storage.LocalStore)(self._path, read_only=True)
-        self._pid = os.getpid()
+        self._process = Process()
         self._arrays: dict[str, Any] = {}
 
     def reader(self, name: str, array: Any) -> Callable[[Box], Any]:
@@ -61,7 +62,7 @@ class _Store:
             raise closed_error(self._label)
         try:
             with _zarr_errors(self._label):
-                if self._is_zip and self._pid != os.getpid():  # The parent's archive has one position for us both.
+                if self._is_zip and not self._process.is_current:  # The parent's archive has one position for us both.
                     self._open()
                 if name not in self._arrays:
                     self._arrays[name] = zarr.open_array(self.opened, path=name, mode="r")

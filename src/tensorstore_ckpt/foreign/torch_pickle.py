@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 import io
-import os
 import pathlib
 import pickle
 import re
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, damaged, storage_error
+from ..forks import after_fork
 from ..storage.files import File, FileCursor, cut_short
 from .foreign import library, needs_code
 
@@ -24,13 +24,10 @@ from .foreign import library, needs_code
 _lock = threading.Lock()
 
 
+@after_fork
 def _renew_lock() -> None:
     global _lock
     _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 # NumPy's own constructors would let a file make an array of pointers, so the file's names lead to these instead.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -14,6 +13,7 @@ from ..arrays.array import Array, ChunkedArray
 from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
+from ..forks import Process
 from ..format.dtypes import NDArray
 from ..lossy.rules import integer
 
@@ -42,10 +42,10 @@ class ChunkCache:
         self._lock = threading.Lock()
         self._chunks: OrderedDict[Hashable, NDArray] = OrderedDict()
         self._stats = CacheStats()
-        self._pid = os.getpid()
+        self._process = Process()
 
     def _locked(self) -> threading.Lock:
-        if self._pid != os.getpid():  # Another thread may have held the lock at the fork.
+        if not self._process.is_current:  # Another thread may have held the lock at the fork.
             self._reset()
         return self._lock
 

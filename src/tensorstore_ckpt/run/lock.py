@@ -9,7 +9,8 @@ import sys
 import warnings
 import weakref
 
-from ..errors import CheckpointWarning, StorageError, UsageError, storage_errors
+from ..errors import CheckpointWarning, StorageError, storage_errors
+from ..forks import Process, after_fork
 from ..storage.files import Descriptor
 
 if sys.platform == "win32":
@@ -35,17 +36,16 @@ class WriterLock:
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        self._pid = os.getpid()
+        self._process = Process()
         # Whether `check` has found that another writer took over.
         self.lost = False
 
     @property
     def is_ours(self) -> bool:
-        return os.getpid() == self._pid
+        return self._process.is_current
 
     def check_process(self) -> None:
-        if not self.is_ours:
-            raise UsageError(f"A forked process cannot use the writer of {self._directory!r}. Open it readonly there.")
+        self._process.check(f"A forked process cannot use the writer of {self._directory!r}. Open it readonly there.")
 
     def check(self) -> None:
         """Raise if the right has passed to another writer."""
@@ -86,11 +86,8 @@ class FileLock(WriterLock):
         self._descriptor = None
 
 
+@after_fork
 def _drop_inherited() -> None:
     # A child shares its parent's lock and would keep it after the parent's death. Unlocking would free it for both.
     for lock in _held:
         lock._descriptor = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_inherited)

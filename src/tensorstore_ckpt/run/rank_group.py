@@ -7,7 +7,6 @@ collectives of training. A background save therefore writes its pieces on a thre
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import CheckpointError, UsageError
+from ..forks import Process
 from ..sharded.collective import load_sharded, load_whole
 from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
@@ -70,7 +70,7 @@ class RankGroup(SingleProcess):
     def __init__(self, process_group: Any) -> None:
         super().__init__()
         self._group = Group(process_group)
-        self.size, self._pid = self._group.size, os.getpid()
+        self.size, self._process = self._group.size, Process()
         self._pending: _PendingStep | None = None
         # Only the first rank has it.
         self._draft: Draft | None = None
@@ -85,8 +85,7 @@ class RankGroup(SingleProcess):
             _check_alike([call for call, _ in calls], "is in")
             return [combine([value for _, value in calls])] * self.size
 
-        if os.getpid() != self._pid:
-            raise UsageError("A forked process is no rank. Open the run there with readonly=True and no process group.")
+        self._process.check("A forked process is no rank. Open the run there with readonly=True and no process group.")
         return self._group.exchange(lambda: (name, local()), central)
 
     def agree(self, name: str, arguments: Callable[[], Call]) -> Call:
@@ -260,7 +259,7 @@ class RankGroup(SingleProcess):
         return replace(report, seconds=time.perf_counter() - pending.started)
 
     def finish(self, in_step: bool) -> None:
-        if self._pending is None or os.getpid() != self._pid:
+        if self._pending is None or not self._process.is_current:
             return
         if in_step and not self._group.is_lost:
             self.settle(block=True)

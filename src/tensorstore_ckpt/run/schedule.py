@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 import time
@@ -10,6 +9,7 @@ from datetime import timedelta
 from types import FrameType
 
 from ..errors import UsageError
+from ..forks import Process
 from .arguments import whole_number
 
 _SECONDS = {"s": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
@@ -72,14 +72,14 @@ class Preemption:
 
     def __init__(self) -> None:
         self.signalled = False
-        self._pid = os.getpid()
+        self._process = Process()
         try:
             self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         except ValueError:
             raise UsageError("handle_sigterm=True works only on the main thread. Open the run there.") from None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # A forked worker must still end when it is told to.
+        if not self._process.is_current:  # A forked worker must still end when it is told to.
             signal.signal(number, self._previous)
             signal.raise_signal(number)
             return

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ..forks import Process
 from ..sharded.collective import SaveSteps
 from ..sharded.group import Group
 from ..sharded.rank_state import RankState
@@ -34,7 +34,7 @@ class ShardedSave:
         write: Any = partial(self._steps.write, group.exchange(self._steps.summary, self._steps.plan))
         self._queue = SaveQueue()
         self._written = self._queue.start(write, repr(path)).result if background else write
-        self._report_loss = weakref.finalize(self, _tell_of_loss, str(path), os.getpid())
+        self._report_loss = weakref.finalize(self, _tell_of_loss, str(path), Process())
         if not background:
             self._report_loss.detach()
 
@@ -62,8 +62,8 @@ class ShardedSave:
         self._report_loss()
 
 
-def _tell_of_loss(path: str, pid: int) -> None:
-    if os.getpid() == pid:
+def _tell_of_loss(path: str, process: Process) -> None:
+    if process.is_current:
         print(
             f"tensorstore_ckpt: the background save of {path!r} was NOT committed. "
             "For that, every rank must reach wait(), close() or the end of `with`.",

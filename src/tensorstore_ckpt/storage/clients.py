@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import UnsupportedError
+from ..forks import after_fork
 from .urls import Url
 
 _RETRIES = {"max_retries": 5, "retry_timeout": timedelta(minutes=3)}
@@ -23,13 +24,10 @@ _clients: list[tuple[object, Any]] = []
 _forked_from_user = False
 
 
+@after_fork
 def _note_fork() -> None:
     global _forked_from_user
     _forked_from_user = bool(_clients)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 def client_for(url: Url, writing: bool) -> tuple[Any, str]:

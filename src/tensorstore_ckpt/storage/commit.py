@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from ..errors import CheckpointError, UnsupportedError, UsageError, storage_errors
+from ..forks import Process
 from . import system
 from .outputs import FileOutput, create_file
 
@@ -69,10 +70,10 @@ class Staged:
         self.target = os.path.realpath(label)
         self.parent = os.path.dirname(self.target)
         self.temporary = _temporary_beside(self.target, write_id)
-        self._pid = os.getpid()
+        self._process = Process()
 
     def discard(self) -> None:
-        if os.getpid() == self._pid:  # A forked child must leave its parent's work alone.
+        if self._process.is_current:  # A forked child must leave its parent's work alone.
             remove_quietly(self.temporary)
 
 

@@ -7,11 +7,11 @@ This only saves time: no reader waits for it, or gets a byte from it.
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from functools import partial
 from typing import Protocol
 
+from ..forks import Process
 from ..parallel import Thread
 from . import system
 
@@ -33,7 +33,7 @@ class Prefetcher:
     """Its counts are only estimates, so the readers change them with no lock."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._pid = size, os.getpid()
+        self._size, self._process = size, Process()
         self._thread: Thread | None = None
         self._busy = threading.Lock()
         self._begin_run(0)
@@ -56,7 +56,7 @@ class Prefetcher:
         if self._read < _LEAST_RUN_BYTES or not is_news:
             return
         self._wanted = wanted
-        if self._pid == os.getpid() and not system.is_cached(file.fd, wanted - 1) and self._busy.acquire(False):
+        if self._process.is_current and not system.is_cached(file.fd, wanted - 1) and self._busy.acquire(False):
             self._thread = Thread(partial(self._fetch, file), "tsckpt-prefetch")
             self._thread.start()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..errors import CheckpointError
+from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.limits import MAX_CHAIN
 from ..parallel import Task, Workers
@@ -76,7 +76,7 @@ class ReadAhead:
             self._by_file.setdefault(span.file, []).append((span.start, number))
         # Each file of a chain of deltas is in the middle of a span of its own.
         self._behind_bytes = _BEHIND_BYTES + (min(len(self._by_file), MAX_CHAIN + 1) - 1) * SPAN_BYTES
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._lock, self._process = threading.Lock(), Process()
         self._workers = Workers(_CONNECTIONS)
         # The spans in the window.
         self._first = self._next = 0
@@ -135,7 +135,7 @@ class ReadAhead:
             self._next += 1
 
     def close(self) -> None:
-        if not self._spans or self._pid != os.getpid():
+        if not self._spans or not self._process.is_current:
             return
         with self._lock:
             files = [file for file in self._by_file if self in file.read_aheads]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from ..errors import CheckpointError, MissingFileError, StorageError, UnsupportedError
+from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
 from . import requests
@@ -33,7 +32,7 @@ class RemoteFile(File):
         self.read_aheads: list[ReadAhead] = []
         self._url = url
         self._closed = False
-        self._pid = os.getpid()
+        self._process = Process()
         # The object's end, and the last small read, each with its position.
         self._tail = self._block = (0, memoryview(b""))
         self._last_stop = self._streak = 0
@@ -138,7 +137,7 @@ class RemoteFile(File):
         return block[1][:length]
 
     def _at_hand(self, offset: int, length: int) -> Bytes | None:
-        if self._pid == os.getpid():  # A forked child has none of the threads.
+        if self._process.is_current:  # A forked child has none of the threads.
             for read_ahead in list(self.read_aheads):
                 if (data := read_ahead.take(self, offset, length)) is not None:
                     return data

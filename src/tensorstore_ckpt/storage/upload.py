@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import queue
 from collections.abc import Iterator
 
 from ..errors import StorageError, UsageError
+from ..forks import Process
 from ..format.grid import ceil_div
 from ..parallel import Thread
 from . import requests
@@ -49,7 +49,7 @@ class Upload(Output):
         self._queue: queue.Queue[bytearray | bool] = queue.Queue(1)
         self._thread: Thread | None = None
         self._error: BaseException | None = None
-        self._pid = os.getpid()
+        self._process = Process()
 
     def _write_some(self, data: memoryview) -> int:
         if len(self._part) == self._part_bytes:
@@ -107,7 +107,7 @@ class Upload(Output):
 
     def abort(self) -> None:
         self._part = bytearray()
-        if self._thread is not None and self._pid == os.getpid():
+        if self._thread is not None and self._process.is_current:
             self._hand_over(False)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -18,7 +17,7 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ..errors import UsageError
+from ..forks import Process, after_fork
 from ..parallel import Thread
 from ..storage import places
 
@@ -35,7 +34,7 @@ class PendingSave:
 
     def __init__(self, write: Callable[[], SaveReport], label: str, target: str | None) -> None:
         self._label, self._target = label, target
-        self._pid = os.getpid()
+        self._process = Process()
         self._error: BaseException | None = None
         self._thread = Thread(partial(self._run, write), "tsckpt-save", daemon=False)
 
@@ -61,8 +60,8 @@ class PendingSave:
 
     def result(self, timeout: float | None = None) -> SaveReport:
         """Wait until the checkpoint is on the disk. Raises the save's error, or `TimeoutError` if it still runs."""
-        if not self.done() and os.getpid() != self._pid:
-            raise UsageError("A forked process cannot wait for its parent's save. Wait before you fork.")
+        if not self.done():
+            self._process.check("A forked process cannot wait for its parent's save. Wait before you fork.")
         if not self._thread.join(timeout):
             raise TimeoutError(f"The save of {self._label} is still running.")
         _unsettled.discard(self)
@@ -165,6 +164,7 @@ def _finish_exit() -> None:
             save._thread.join()
 
 
+@after_fork
 def _forget_parent() -> None:
     global _exiting
     _exiting = False
@@ -175,5 +175,3 @@ def _forget_parent() -> None:
 with contextlib.suppress(RuntimeError):  # The exit has begun.
     threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
 atexit.register(_finish_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

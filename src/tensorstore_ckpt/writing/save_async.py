@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import UsageError, check_options
+from ..forks import after_fork
 from ..lossy.rules import RuleList
 from ..reading.checkpoint import Checkpoint
 from ..reading.locations import is_location
@@ -42,13 +43,10 @@ def reusable_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return reusable
 
 
+@after_fork
 def _forget_parent() -> None:
     global _queue, _pool
     _queue, _pool = SaveQueue(), BufferPool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
 
 
 def save_async(state: Any, path: Target, metadata: Mapping[Any, Any] | None = None, **options: Any) -> PendingSave:

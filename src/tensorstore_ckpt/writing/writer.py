@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 import weakref
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import CheckpointWarning, MissingNameError, UsageError, suggestion
+from ..forks import Process
 from ..format.tree import Keys, key_text
 from ..format.tree_json import TreeEncoder
 from ..lossy.rules import Rules
@@ -64,7 +64,7 @@ class Writer:
         self._lock = threading.RLock()
         self._aborted = self._in_change = False
         self._failure = "failed or was aborted, and committed nothing"
-        self._unfinished = weakref.finalize(self, _drop, self._session, os.getpid())
+        self._unfinished = weakref.finalize(self, _drop, self._session, Process())
         self._change(self._session.begin)
 
     def add(self, name: str, value: Any) -> None:
@@ -176,8 +176,8 @@ class Writer:
                 raise name_clash(name, self._tensors[name], keys)
 
 
-def _drop(session: Session, pid: int) -> None:
+def _drop(session: Session, process: Process) -> None:
     session.close()
-    if os.getpid() == pid:
+    if process.is_current:
         message = f"A Writer of {session.path or 'a file object'!r} was never closed, and saved nothing. Use `with`."
         warnings.warn(message, CheckpointWarning, stacklevel=1)
