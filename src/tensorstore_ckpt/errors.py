@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 class CheckpointError(Exception):
@@ -92,13 +93,23 @@ def storage_error(error: OSError, action: str) -> StorageError:
 
 
 @contextmanager
-def storage_errors(action: str) -> Iterator[None]:
+def restating(restate: Callable[[Any], CheckpointError], kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turns the errors of the system or of another library into ours."""
     try:
         yield
     except CheckpointError:
         raise
-    except OSError as error:
-        raise storage_error(error, action) from error
+    except kind as error:
+        raise out_of_memory(error) if isinstance(error, MemoryError) else restate(error) from error
+
+
+def storage_errors(action: str) -> AbstractContextManager[None]:
+    return restating(lambda error: storage_error(error, action), OSError)
+
+
+def damage_errors(label: str, cause: str) -> AbstractContextManager[None]:
+    """For a library that parses a file. On damaged input such libraries raise a dozen types."""
+    return restating(lambda error: damaged(label, f"{cause} ({type(error).__name__}: {error})"))
 
 
 def damaged(label: str, cause: str) -> CorruptError:

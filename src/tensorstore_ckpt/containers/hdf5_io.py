@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import CheckpointError, damaged
+from ..errors import damaged, restating
 from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.grid import flat_index
@@ -25,16 +25,12 @@ def is_hdf5(file: File) -> bool:
     return any(file.read(place, len(SIGNATURE)).tobytes() == SIGNATURE for place in places)
 
 
-@contextlib.contextmanager
-def hdf5_errors(label: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:  # h5py maps the library's errors to many types.
-        if "truncated file" in str(error):
-            raise cut_short(label, "it is smaller than its HDF5 header says") from None
-        raise damaged(label, f"HDF5 cannot read it ({error})") from None
+def hdf5_errors(label: str) -> contextlib.AbstractContextManager[None]:
+    cut = cut_short(label, "it is smaller than its HDF5 header says")
+    # h5py has no type of error for a file that is cut short.
+    return restating(
+        lambda error: cut if "truncated file" in str(error) else damaged(label, f"HDF5 cannot read it ({error})")
+    )
 
 
 def open_for_reading(file: File) -> Any:

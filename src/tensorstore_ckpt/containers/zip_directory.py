@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from ..errors import CheckpointError, CorruptError, UnsupportedError, damaged
+from ..errors import CorruptError, UnsupportedError, damage_errors, damaged
 from ..format.paths import MANIFEST_KEY
 from ..storage.files import File, FileCursor, cut_short
 from .zip_records import LOCAL_HEADER, LOCAL_SIGNATURE
@@ -23,14 +23,7 @@ _STEP_BYTES = 256 << 10
 _RESUME_BYTES = 4 << 20
 
 
-@contextlib.contextmanager
-def _zip_errors(label: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:  # `zipfile` and its decompressors raise a dozen types on damaged input.
-        raise damaged(label, f"it is not a valid ZIP archive ({error})") from None
+_zip_errors = partial(damage_errors, cause="it is not a valid ZIP archive")
 
 
 def _open_archive(file: File) -> Any:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ..arrays.tensor_data import TensorData
-from ..errors import CheckpointError, UnsupportedError, damaged
+from ..errors import UnsupportedError, damage_errors
 from ..format.dtypes import from_numpy
 from ..format.encodings import Kind
 from ..format.grid import Box
@@ -22,14 +21,7 @@ _FRAME_LENGTH = slice(16, 24)
 _NO_VALUES = ("LazyArray", "proxy-source", "b2o")
 
 
-@contextlib.contextmanager
-def _blosc2_errors(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:
-        raise damaged(label, f"blosc2 cannot read it ({error!r})") from None
+_blosc2_errors = partial(damage_errors, cause="blosc2 cannot read it")
 
 
 def open_b2nd(file: File) -> ForeignSource:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError
+from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError, restating
 from ..storage.files import LocalFile
 from ..storage.urls import Url
 from .model_files import is_model_file, read_files, read_folder
@@ -42,7 +41,7 @@ def uncached_url(address: Url) -> Url | None:
     repo, revision, file = _parsed(address).group("repo", "revision", "file")
     if not file or file.endswith(INDEX_SUFFIX) or constants.HF_HUB_OFFLINE or not importlib.util.find_spec("obstore"):
         return None
-    with _hub_errors(address):
+    with restating(partial(_restated, address)):
         commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
         try:
             commit = commit or get_hf_file_metadata(hf_hub_url(repo, file.rstrip("/"), revision=revision)).commit_hash
@@ -57,7 +56,7 @@ def uncached_url(address: Url) -> Url | None:
 
 def download(address: str) -> Download:
     match = _parsed(address)
-    with _hub_errors(address):
+    with restating(partial(_restated, address)):
         return _download(address, match["repo"], match["revision"], match["file"])
 
 
@@ -69,13 +68,13 @@ def download_model_files(weights: Download) -> dict[str, bytes]:
     if constants.HF_HUB_OFFLINE:
         return read_folder(os.path.dirname(weights.path))
     try:
-        with _hub_errors(weights.pinned):
+        with restating(partial(_restated, weights.pinned)):
             names = sorted(filter(is_model_file, list_repo_files(repo, revision=commit)))
     except CheckpointError as error:
         message = f"Only the config and tokenizer files that are in the Hub's cache are kept. {error}"
         warnings.warn(message, CheckpointWarning, stacklevel=2)
         return read_folder(os.path.dirname(weights.path))
-    with _hub_errors(weights.pinned):
+    with restating(partial(_restated, weights.pinned)):
         return read_files([hf_hub_download(repo, name, revision=commit) for name in names])
 
 
@@ -85,35 +84,30 @@ def list_files(address: str) -> list[str]:
 
     repo, revision, folder = _parsed(address).group("repo", "revision", "file")
     start = f"{folder.rstrip('/')}/" if folder else ""
-    with _hub_errors(address):
+    with restating(partial(_restated, address)):
         return [name[len(start) :] for name in list_repo_files(repo, revision=revision) if name.startswith(start)]
 
 
-@contextlib.contextmanager
-def _hub_errors(address: str) -> Iterator[None]:
+def _restated(address: str, error: Exception) -> CheckpointError:
+    """The client also passes on the errors of its HTTP library, which differ by release."""
     from huggingface_hub import errors
 
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except errors.HFValidationError as error:
-        raise UsageError(f"{address!r} is not a Hub address: {error}") from None
-    except Exception as error:  # The client also passes on the errors of its HTTP library, which differ by release.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        # Before release 1.0 of the client, a Hub that is out of reach is such an error too, with no response.
-        if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
-            status = error.response.status_code
-        if status in (401, 403, 404):
-            raise MissingFileError(
-                f"The Hub does not offer {address!r} ({reason}). "
-                "Check the name and revision; for a private or gated model, run `hf auth login`."
-            ) from error
-        raise StorageError(
-            getattr(error, "errno", None),
-            f"Cannot download {address!r}: {reason} Check the network and the space for the Hub's cache.",
-        ) from error
+    if isinstance(error, errors.HFValidationError):
+        return UsageError(f"{address!r} is not a Hub address: {error}")
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    # Before release 1.0 of the client, a Hub that is out of reach is such an error too, with no response.
+    if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
+        status = error.response.status_code
+    if status in (401, 403, 404):
+        return MissingFileError(
+            f"The Hub does not offer {address!r} ({reason}). "
+            "Check the name and revision; for a private or gated model, run `hf auth login`."
+        )
+    return StorageError(
+        getattr(error, "errno", None),
+        f"Cannot download {address!r}: {reason} Check the network and the space for the Hub's cache.",
+    )
 
 
 def _download(address: str, repo: str, revision: str | None, file: str | None) -> Download:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import zarr
 
 from ..containers.base import ATTRIBUTE, lost_manifest
 from ..containers.directory_reader import files_under
-from ..errors import CheckpointError, UnsupportedError, damaged, storage_error
+from ..errors import CheckpointError, UnsupportedError, damaged, restating, storage_error
 from ..forks import Process
 from ..format.grid import Box
 from ..storage.files import closed_error, replaced
@@ -23,16 +23,13 @@ from .library_array import GroupSource
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
 
 
-@contextlib.contextmanager
-def _zarr_errors(label: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:  # Each codec raises types of its own.
+def _zarr_errors(label: str) -> contextlib.AbstractContextManager[None]:
+    def restate(error: Exception) -> CheckpointError:
         if isinstance(error, OSError) and error.errno:
-            raise storage_error(error, f"read {label!r}") from error
-        raise damaged(label, f"zarr-python cannot read it, or lacks one of its types or codecs ({error!r})") from None
+            return storage_error(error, f"read {label!r}")
+        return damaged(label, f"zarr-python cannot read it, or lacks one of its types or codecs ({error!r})")
+
+    return restating(restate)
 
 
 class _Store:
