@@ -27,6 +27,7 @@ from tensorstore_ckpt.sharded.collective import SaveSteps, load_sharded
 from tensorstore_ckpt.sharded.group import Group
 from tensorstore_ckpt.storage import file_pool as piece_files
 from tensorstore_ckpt.storage import places
+from tensorstore_ckpt.writing.options import SaveOptions
 from tools.simulated_ranks import boxes_between, held, save, written
 
 INDEX = "tsckpt-index.json"
@@ -306,7 +307,7 @@ def test_a_rank_with_another_base_fails(tmp_path, first):
     for seed, name in enumerate("ab"):
         tc.save({"x": weights(50_000, seed=seed)}, tmp_path / name)
     bases = [first and tmp_path / first, tmp_path / "b"]
-    ranks = [SaveSteps({n: weights(9)}, tmp_path / "c", None, {"base": base}) for n, base in enumerate(bases)]
+    ranks = [SaveSteps({n: weights(9)}, tmp_path / "c", None, SaveOptions(base=base)) for n, base in enumerate(bases)]
     write_plans = ranks[0].plan([rank.summary() for rank in ranks])
     with pytest.raises(tc.UsageError, match="The base of rank 1"):
         ranks[1].write(write_plans[1])

@@ -11,6 +11,7 @@ from tensorstore_ckpt.errors import warn
 from tensorstore_ckpt.format.grid import Box
 from tensorstore_ckpt.sharded.blocks import Blocks
 from tensorstore_ckpt.sharded.collective import SaveSteps
+from tensorstore_ckpt.writing.options import SaveOptions
 
 
 def boxes_between(*edges: Sequence[int]) -> list[Box]:
@@ -29,7 +30,7 @@ def held(array: Any, boxes: Sequence[Box], rank: int, layout: Hashable = None) -
 
 def written(states: Sequence[Any], path: Any, metadata: Any = None, **options: Any) -> tuple[SaveSteps, list[Any]]:
     """A save that lacks only its commit: the coordinator, and what each rank reports to it."""
-    ranks = [SaveSteps(state, path, metadata, options) for state in states]
+    ranks = [SaveSteps(state, path, metadata, SaveOptions(**options)) for state in states]
     write_plans = ranks[0].plan([rank.summary() for rank in ranks])
     return ranks[0], [rank.write(write_plan) for rank, write_plan in zip(ranks, write_plans, strict=True)]
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.format.index import INDEX_NAME
 from tensorstore_ckpt.sharded.collective import SaveSteps
+from tensorstore_ckpt.writing.options import SaveOptions
 
 from ..simulated_ranks import boxes_between, held
 from . import report
@@ -41,7 +42,7 @@ def _measure(path: Path, rounds: int, ranks: int, tensors: int) -> list[str]:
 
     def steps(rank: int) -> SaveSteps:
         state = {name: held(array, boxes[array.shape[1]], rank, array.shape) for name, array in arrays.items()}
-        return SaveSteps(state, path, None, {"threads": 1})
+        return SaveSteps(state, path, None, SaveOptions(threads=1))
 
     # Messages are pickled, as torch.distributed does, and the coordinator's time includes its side of that.
     summaries = [pickle.dumps(steps(rank).summary()) for rank in range(ranks)]

@@ -16,7 +16,7 @@ from ..reading.locations import is_location
 from ..sharded.collective import Prepared, SaveSteps, agree_on_load, version_of
 from ..sharded.filling import Filling
 from ..sharded.group import Failure, Group, first_failure
-from ..sharded.options import checked_options
+from ..sharded.options import sharded_options
 
 try:
     from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
@@ -85,7 +85,7 @@ class TensorstoreWriter(StorageWriter):  # type: ignore[misc]
     def __init__(self, path: _Path | None = None, metadata: Mapping[Any, Any] | None = None, **options: Any) -> None:
         encode_metadata(metadata)
         self._path, self._metadata = path, copy.deepcopy(dict(metadata or {}))
-        self._options = checked_options(options)._asdict()
+        self._options = sharded_options(options)
         self._steps: SaveSteps | None = None
 
     def reset(self, checkpoint_id: _Path | None = None) -> None:

@@ -15,7 +15,8 @@ from ..reading.load import load
 from ..run.arguments import checked_metadata
 from ..storage import places
 from ..storage.commit import in_place_of_link
-from ..writing.save_async import new_session, reusable_options
+from ..writing.options import SaveOptions
+from ..writing.session import Session, for_many_saves
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -36,17 +37,20 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         super().__init__()
         if options.get("container") not in (None, "file"):
             raise UsageError("Lightning's checkpoints are single files. Leave container= out.")
-        self._metadata, self._options = checked_metadata(metadata), reusable_options(options | {"container": "file"})
+        self._metadata, self._options = (
+            checked_metadata(metadata),
+            for_many_saves(SaveOptions.of(options | {"container": "file"}, "save")),
+        )
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise UsageError("This plugin takes no storage_options. Pass the options of save to its constructor.")
         state = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
         state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
-        path = places.resolve(path, self._options.get("storage_options"))
+        path = places.resolve(path, self._options.storage_options)
         # With save_last="link", the link leads to a checkpoint that Lightning means to keep.
         with in_place_of_link(path) if places.is_link(path) else contextlib.nullcontext(path) as target:
-            session = new_session(target, self._metadata, self._options)
+            session = Session(target, self._metadata, self._options)
             report = session.save(state)
         session.warn(report)
 
@@ -54,12 +58,12 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         """`weights_only` makes no difference, since nothing is unpickled."""
         if callable(map_location) or isinstance(map_location, Mapping):
             raise UsageError(f"map_location must be a device or None, not {map_location!r}.")
-        base, access = self._options.get("base"), self._options.get("storage_options")
+        base, access = self._options.base, self._options.storage_options
         state: dict[str, Any] = load(path, device=map_location, base=base, storage_options=access)
         return state
 
     def remove_checkpoint(self, path: Any) -> None:
-        path = places.resolve(path, self._options.get("storage_options"))
+        path = places.resolve(path, self._options.storage_options)
         if self._is_base(path):
             message = f"{path!r} is not deleted, because it is the plugin's base, or a base of that."
             warnings.warn(message, CheckpointWarning, stacklevel=2)
@@ -67,9 +71,9 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             places.remove(path)
 
     def _is_base(self, path: str) -> bool:
-        if self._options.get("base") is None:
+        if self._options.base is None:
             return False
-        with open_any(self._options["base"], "base", self._options.get("storage_options")) as base:
+        with open_any(self._options.base, "base", self._options.storage_options) as base:
             return any(places.same(path, needed) for needed in base._source.paths())
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -157,6 +157,9 @@ class RuleList:
             pattern for rule in filter(is_lossy, self.rules) for pattern in rule.exclude
         )
         self.lossy = any(map(is_lossy, self.rules))
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self.rules)
 
     def __bool__(self) -> bool:
         return bool(self.rules)

@@ -20,7 +20,8 @@ from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
 from ..storage import places
 from ..storage.places import StorageOptions
 from ..writing.guard import protect_source
-from ..writing.save import SAVE_OPTIONS, save
+from ..writing.options import OPTION_NAMES, SaveOptions
+from ..writing.save import save
 from ..writing.session import SaveReport
 from ..writing.target import Target
 from .rescue import without_damage
@@ -56,7 +57,7 @@ def convert(
     With `skip_damaged` the tensors that `verify` names are left out, with a warning, and the source is never replaced.
     `storage_options` are for a source, a target and bases that are remote.
     """
-    check_options(options, {**(convert.__kwdefaults__ or {}), **SAVE_OPTIONS}, "convert")
+    check_options(options, [*(convert.__kwdefaults__ or {}), *OPTION_NAMES], "convert")
     target = places.with_options(target, storage_options)
     destination = destination_for(target, format, options.get("container"), max_shard_size)
     encode_metadata(metadata)  # Refuses bad metadata before any read.
@@ -107,7 +108,7 @@ def _export(
 ) -> SaveReport:
     """The one place where a checkpoint is handed to an exporter."""
     for name in _OWN_OPTIONS:
-        default = SAVE_OPTIONS[name]
+        default = getattr(SaveOptions, name)
         value = options.pop(name, default)
         if value is not default and not (isinstance(value, str) and value == default):
             raise UsageError(f"{name} is an option of our own format, not of {destination.format}. Leave it out.")

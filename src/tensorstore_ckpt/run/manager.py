@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
 from ..storage.urls import StorageOptions, Url
+from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .arguments import (
     checked_base,
@@ -79,8 +80,8 @@ class CheckpointManager:
             keep = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
             given = {name: value for name, value in keep.items() if value is not ...}
             options.update(base=None if readonly else base, storage_options=storage_options)
-            self._run = Run(self._folder, given, delta, base, options)
-            self._ranks.take(self._run, options)
+            self._run = Run(self._folder, given, delta, base, SaveOptions.of(options, "save"))
+            self._ranks.take(self._run)
             self._preemption = Preemption() if handle_sigterm and not readonly else None
             shared = {"background": background, "readonly": readonly, "handle_sigterm": handle_sigterm}
             return ({"prefix": prefix, "schedule": repr(self._schedule), **shared},)

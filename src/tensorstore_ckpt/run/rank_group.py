@@ -75,10 +75,9 @@ class RankGroup(SingleProcess):
         # Only the first rank has it.
         self._draft: Draft | None = None
 
-    def take(self, run: Run, options: Mapping[str, Any]) -> None:
-        super().take(run, options)
-        self._options = {name: value for name, value in run.writer.options.items() if name != "container"}
-        checked_options(self._options)
+    def take(self, run: Run) -> None:
+        super().take(run)
+        checked_options(run.writer.options)
 
     def _meet(self, name: str, local: Callable[[], T], combine: Callable[[list[T]], Any]) -> Any:
         def central(calls: list[tuple[str, T]]) -> list[Any]:
@@ -204,7 +203,7 @@ class RankGroup(SingleProcess):
 
     def _start(self, rank_state: RankState, step: int, base: int | None, background: bool) -> ShardedSave:
         names = self.run.folder.names
-        options = self._options if base is None else self._options | {"base": names.path(base)}
+        options = self.run.writer.options_against(base)
         metadata = self._draft and self.run.writer.metadata_of(self._draft)
         return ShardedSave(self._group, rank_state, names.path(step), metadata, options, background)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import CheckpointError, MissingNameError, UsageError
 from ..storage import places
+from ..writing.options import SaveOptions
 from .folder import RunFolder
 from .history import StepRecord
 from .leftovers import leftovers, remove_leftovers
@@ -24,7 +25,7 @@ class Run:
     """It follows the folder until `open`, and again after `close`. `check` always reads a step through."""
 
     def __init__(
-        self, folder: RunFolder, keep: Mapping[str, Any], delta: bool, base: str | None, options: Mapping[str, Any]
+        self, folder: RunFolder, keep: Mapping[str, Any], delta: bool, base: str | None, options: SaveOptions
     ) -> None:
         """`keep` has the fields of the policy that the caller gave. `base` is outside the run."""
         self.folder, self.base, self._keep = folder, base, keep

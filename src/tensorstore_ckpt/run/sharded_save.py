@@ -12,6 +12,7 @@ from ..forks import Process
 from ..sharded.collective import SaveSteps
 from ..sharded.group import Group
 from ..sharded.rank_state import RankState
+from ..writing.options import SaveOptions
 from ..writing.pending import SaveQueue
 from ..writing.session import SaveReport
 
@@ -25,7 +26,7 @@ class ShardedSave:
         rank_state: RankState,
         path: str,
         metadata: Mapping[Any, Any] | None,
-        options: Mapping[str, Any],
+        options: SaveOptions,
         background: bool,
     ) -> None:
         self._group, self._steps = group, SaveSteps(rank_state, path, metadata, options)

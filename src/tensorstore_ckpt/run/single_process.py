@@ -42,11 +42,10 @@ class SingleProcess:
     def __init__(self) -> None:
         self._queue, self._pool = SaveQueue(), BufferPool()
 
-    def take(self, run: Run, options: Mapping[str, Any]) -> None:
-        """`options` are those of `save`."""
+    def take(self, run: Run) -> None:
         self.run = run
         self.status: RunStatus = run
-        self._threads, self._storage_options = options.get("threads"), options.get("storage_options")
+        self._threads, self._storage_options = run.writer.options.threads, run.writer.options.storage_options
         self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
 
     def agree(self, name: str, arguments: Callable[[], Call]) -> Call:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
 from ..format.manifest import STEP_KEY
 from ..storage import places
-from ..writing.save_async import new_session, reusable_options
-from ..writing.session import SaveReport, Session
+from ..writing.options import SaveOptions
+from ..writing.session import SaveReport, Session, for_many_saves
 from .folder import RunFolder
 from .resuming import Reader, read_step_with
 from .retention import Policy
@@ -37,22 +38,11 @@ class Draft(NamedTuple):
     previous: int | None
 
 
-class _CheckedSession(Session):
-    def __init__(self, last_check: Callable[[], None], *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._last_check = last_check
-
-    def commit(self, tree: Any) -> SaveReport:
-        self.drain()
-        self._last_check()
-        return super().commit(tree)
-
-
 class StepWriter:
     """A delta is always against a full step, so a kept step needs at most one other file."""
 
-    def __init__(self, folder: RunFolder, policy: Policy, delta: bool, options: Mapping[str, Any]) -> None:
-        self.options = reusable_options(options)
+    def __init__(self, folder: RunFolder, policy: Policy, delta: bool, options: SaveOptions) -> None:
+        self.options = for_many_saves(options)
         # Messages, and calls that warn, for the caller's thread.
         self.warnings: list[str | Callable[[], None]] = []
         self._folder, self.policy, self._delta = folder, policy, delta
@@ -96,6 +86,9 @@ class StepWriter:
         self.warnings.append(f"Step {step} is saved in full, because its base, step {base}, does not load. {error}")
         return draft._replace(base=None)
 
+    def options_against(self, base: int | None) -> SaveOptions:
+        return self.options if base is None else replace(self.options, base=self._folder.names.path(base))
+
     def metadata_of(self, draft: Draft) -> dict[Any, Any]:
         record = {"version": RUN_VERSION} | {name: draft.event[name] for name in ("step", "time", "epoch", "metrics")}
         record |= {"base": draft.base, "policy": self.policy.plain(), "best_metrics": draft.best_metrics}
@@ -125,10 +118,10 @@ class StepWriter:
         folder.delete(surplus)
 
     def _commit(self, state: Any, draft: Draft) -> SaveReport:
-        names = self._folder.names
-        options = self.options if draft.base is None else {**self.options, "base": names.path(draft.base)}
-        kind = partial(_CheckedSession, partial(check_vacant, self._folder, draft.event["step"]))
-        session = new_session(names.path(draft.event["step"]), self.metadata_of(draft), options, kind)
+        step, options = draft.event["step"], self.options_against(draft.base)
+        session = Session(
+            self._folder.names.path(step), self.metadata_of(draft), options, partial(check_vacant, self._folder, step)
+        )
         try:
             report = session.save(state)
         except Exception:

@@ -17,9 +17,9 @@ from ..lossy.source import cast_warnings
 from ..storage import places
 from ..version import __version__
 from ..writing.delta import Base
+from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .folder import check_pieces, check_target, discard, publish
-from .options import Options
 from .piece import open_base
 from .planning import Plan
 from .rank_state import RankSummary
@@ -31,7 +31,7 @@ _LITTLE = 0.1
 class Attempt:
     """Refuses a bad target, base or state when it is made, before any rank has written a byte."""
 
-    def __init__(self, folder: str, summaries: Sequence[RankSummary], metadata: bytes, options: Options) -> None:
+    def __init__(self, folder: str, summaries: Sequence[RankSummary], metadata: bytes, options: SaveOptions) -> None:
         self._start = time.perf_counter()
         self._folder, self._metadata, self._write_id = folder, metadata, new_write_id()
         check_target(folder)

@@ -13,6 +13,7 @@ from ..errors import ReplacedError
 from ..format.tree_json import encode_metadata
 from ..reading.checkpoint import Checkpoint, open
 from ..reading.load import load
+from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .attempt import Attempt
 from .filling import Filling
@@ -29,7 +30,7 @@ _Read: TypeAlias = tuple[Set[bytes], Callable[[Set[bytes]], Any]]
 class SaveSteps:
     """The four steps of a save. The second and the last are the coordinator's."""
 
-    def __init__(self, state: Any, path: Any, metadata: Mapping[Any, Any] | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, state: Any, path: Any, metadata: Mapping[Any, Any] | None, options: SaveOptions) -> None:
         self._given: list[Any] = [state, path, metadata, options]
 
     def summary(self) -> RankSummary:
@@ -62,7 +63,7 @@ def save_sharded(
 
     The metadata, the rules and `chunk_size` that count are the coordinator's.
     """
-    start, save = time.perf_counter(), SaveSteps(state, path, metadata, options)
+    start, save = time.perf_counter(), SaveSteps(state, path, metadata, SaveOptions(**options))
     write_plan = group.exchange(save.summary, save.plan)
     report, messages = group.exchange(
         lambda: save.write(write_plan), lambda reports: [save.commit(reports)] * group.size, save.give_up

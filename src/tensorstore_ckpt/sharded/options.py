@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from ..errors import UnsupportedError, UsageError, check_options
 from ..lossy.rules import RuleList
 from ..parallel import thread_count
 from ..storage import places
 from ..writing.choices import Chooser
+from ..writing.options import OPTION_NAMES, SaveOptions
 
 
-class Options(NamedTuple):
-    codec: str = "auto"
-    level: int | None = None
-    chunk_size: int | None = None
-    base: Any = None
-    rules: Any = ()
-    threads: int | None = None
-    progress: Any = None
-    storage_options: Mapping[str, Any] | None = None
+def sharded_options(given: Mapping[str, Any]) -> SaveOptions:
+    check_options(given, [name for name in OPTION_NAMES if name != "container"], "A sharded save")
+    return checked_options(SaveOptions(**given))
 
 
-def checked_options(given: Mapping[str, Any]) -> Options:
-    check_options(given, Options._fields, "A sharded save")
-    options = Options(**given)
+def checked_options(options: SaveOptions) -> SaveOptions:
     Chooser(options.codec, options.level, options.chunk_size, lambda codec: codec)
     thread_count(options.threads)
     if not isinstance(options.base, str | os.PathLike | None):
@@ -36,7 +30,7 @@ def checked_options(given: Mapping[str, Any]) -> Options:
         raise UnsupportedError(
             "prune= ranks the values of a whole tensor, which no rank has. Use prune_below=, or `convert` afterwards."
         )
-    return options._replace(rules=rules)
+    return replace(options, rules=rules)
 
 
 def checked_folder(path: Any, storage_options: Mapping[str, Any] | None) -> str:

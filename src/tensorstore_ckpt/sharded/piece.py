@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ..arrays.array import Array, MemoryArray
@@ -18,8 +19,8 @@ from ..lossy.rules import Rule, RuleList
 from ..reading.checkpoint import Checkpoint, open
 from ..reading.sharded_source import ShardedSource
 from ..storage import places
+from ..writing.options import SaveOptions
 from ..writing.session import SaveReport, Session
-from .options import Options
 from .planning import WritePlan
 from .rank_state import RankState
 
@@ -35,13 +36,7 @@ class _ChosenRules(RuleList):
         return self._chosen[names[0]]
 
 
-class _PieceSession(Session):
-    def __init__(self, path: str, options: Options, base: Checkpoint | None, rules: RuleList) -> None:
-        super().__init__(path, None, container="file", **options._replace(base=base, rules=())._asdict())
-        self._rules = rules
-
-
-def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, options: Options) -> SaveReport | None:
+def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, options: SaveOptions) -> SaveReport | None:
     """None if the rank has nothing to write."""
     tensors: dict[str, TensorData] = {}
     rules: dict[str, Rule | None] = {}
@@ -58,7 +53,7 @@ def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, optio
         return None
     path = places.join(folder, piece_name(write_plan.write_id, write_plan.rank))
     with _base_of_piece(options, write_plan) as base:
-        session = _PieceSession(path, options, base, _ChosenRules(rules))
+        session = Session(path, None, replace(options, base=base, rules=_ChosenRules(rules), container="file"))
         return session.save(Checkpoint(StateSource("memory", "the state", [], tensors), None))
 
 
@@ -74,7 +69,7 @@ def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:
 
 
 @contextlib.contextmanager
-def _base_of_piece(options: Options, write_plan: WritePlan) -> Iterator[Checkpoint | None]:
+def _base_of_piece(options: SaveOptions, write_plan: WritePlan) -> Iterator[Checkpoint | None]:
     """Of a sharded base, the piece of the same rank. Any other base can serve the tensors that are saved whole."""
     if options.base is None:
         yield None
@@ -92,5 +87,5 @@ def _base_of_piece(options: Options, write_plan: WritePlan) -> Iterator[Checkpoi
             yield Checkpoint(source.piece(rank), None, owner=False) if rank in source.piece_ids else None
 
 
-def open_base(options: Options) -> Checkpoint:
+def open_base(options: SaveOptions) -> Checkpoint:
     return open(options.base, storage_options=options.storage_options)

@@ -10,6 +10,7 @@ from ..errors import check_options
 from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..storage.places import StorageOptions
+from .options import OPTION_NAMES, SaveOptions
 from .session import SaveReport, Session
 from .target import Target
 
@@ -40,31 +41,16 @@ def save(
     what differs from it is stored, and reading needs it. The state must not change during the call.
     `storage_options` are for the paths that are s3://, gs:// or az:// addresses.
     """
-    session = Session(
-        path,
-        metadata,
-        codec=codec,
-        level=level,
-        chunk_size=chunk_size,
-        base=base,
-        rules=rules,
-        container=container,
-        threads=threads,
-        progress=progress,
-        storage_options=storage_options,
-    )
+    options = SaveOptions(codec, level, chunk_size, base, rules, container, threads, progress, storage_options)
+    session = Session(path, metadata, options)
     report = session.save(state)
     session.warn(report)
     return report
 
 
-# Each with its default.
-SAVE_OPTIONS: Mapping[str, Any] = save.__kwdefaults__ or {}
-
-
 def dumps(state: Any, metadata: Mapping[Any, Any] | None = None, **options: Any) -> bytes:
     """The single file that `save` would write, as bytes."""
-    check_options(options, SAVE_OPTIONS, "dumps")
+    check_options(options, OPTION_NAMES, "dumps")
     stream = io.BytesIO()
     save(state, stream, metadata, **options)
     return stream.getvalue()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import time
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..arrays.source import Source
@@ -17,19 +18,20 @@ from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import encode_metadata
-from ..lossy.rules import RuleList, Rules
+from ..lossy.rules import RuleList
 from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers
-from ..progress import Progress, ProgressArgument
+from ..progress import Progress
 from ..reading.live import LiveSource
-from ..storage.places import StorageOptions, with_options
+from ..storage.places import with_options
 from . import small_tensors
 from .catalog import Catalog
 from .choices import Chooser
 from .delta import Base
 from .encoder import ArrayPlan
 from .guard import protect_source
+from .options import SaveOptions
 from .pending import wait_before_writing
 from .pipeline import Pipeline
 from .small_tensors import SmallChoices, SmallRun
@@ -76,35 +78,29 @@ class Session:
         self,
         path: Target,
         metadata: Mapping[Any, Any] | None,
-        *,
-        codec: str,
-        level: int | None,
-        chunk_size: int | None,
-        base: Any,
-        rules: Rules,
-        container: str | None,
-        threads: int | None,
-        progress: ProgressArgument,
-        storage_options: StorageOptions,
+        options: SaveOptions,
+        last_check: Callable[[], None] = lambda: None,
     ) -> None:
+        """`last_check` may still refuse the commit."""
+        self._last_check = last_check
         self._start = time.perf_counter()
         self._write_id = os.urandom(16).hex()
-        self._container = container_for(with_options(path, storage_options), container, self._write_id)
+        self._container = container_for(with_options(path, options.storage_options), options.container, self._write_id)
         self._metadata = encode_metadata(metadata)
-        self._rules = RuleList(rules)
+        self._rules = options.rules if isinstance(options.rules, RuleList) else RuleList(options.rules)
         self._lossy: LossySource | None = None
         self._losses: dict[str, TensorLoss] = {}
         self._raw_bytes = 0
-        self._chooser = Chooser(codec, level, chunk_size, self._container.stored_codec)
-        self._workers = Workers(threads)
-        self._progress = Progress(progress, "Saving")
+        self._chooser = Chooser(options.codec, options.level, options.chunk_size, self._container.stored_codec)
+        self._workers = Workers(options.threads)
+        self._progress = Progress(options.progress, "Saving")
         self._catalog = Catalog()
         self._pipeline = Pipeline(self._container, self._catalog, self._workers, self._progress)
         self.path = self._container.path
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
-        wait_before_writing(self.path, base is not None)
-        self._base = None if base is None else Base(base, self._container.path, storage_options)
+        wait_before_writing(self.path, options.base is not None)
+        self._base = None if options.base is None else Base(options.base, self.path, options.storage_options)
 
     def protect(self, source: LiveSource) -> None:
         """Refuse to replace a file that lazy tensors of the state need, unless the copy can stand in for it."""
@@ -183,6 +179,7 @@ class Session:
 
     def commit(self, tree: Any) -> SaveReport:
         self._pipeline.drain()
+        self._last_check()
         reference = self._base.reference if self._base else None
         manifest = self._catalog.manifest(self._write_id, tree, self._metadata, reference)
         with storage_errors(f"write {self._container.label!r}"):
@@ -226,3 +223,10 @@ class Session:
             self._progress.close()
             if self._base:
                 self._base.close()
+
+
+def for_many_saves(options: SaveOptions) -> SaveOptions:
+    """Refuses bad options now, and not hours later. A file of rules is read once, so that no edit reaches the job."""
+    options = replace(options, rules=RuleList(options.rules).rules)
+    Session(io.BytesIO(), None, options).close()
+    return options

@@ -16,6 +16,7 @@ from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..reading.live import LiveSource, name_clash
 from ..storage.places import StorageOptions
+from .options import SaveOptions
 from .session import SaveReport, Session, TensorPlan
 from .target import Target
 
@@ -44,19 +45,8 @@ class Writer:
         progress: ProgressArgument = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._session = Session(
-            path,
-            metadata,
-            codec=codec,
-            level=level,
-            chunk_size=chunk_size,
-            base=base,
-            rules=rules,
-            container=container,
-            threads=threads,
-            progress=progress,
-            storage_options=storage_options,
-        )
+        options = SaveOptions(codec, level, chunk_size, base, rules, container, threads, progress, storage_options)
+        self._session = Session(path, metadata, options)
         #: What was written, once the checkpoint is committed.
         self.report: SaveReport | None = None
         self._nodes: dict[str, Any] = {}
