@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from servers import keep_clients_on_loopback, minio, s3, web  # noqa: F401
-from support import SUFFIXES
+from support import ROOT, SUFFIXES
+from support.servers import keep_clients_on_loopback, minio, s3, web  # noqa: F401
 from tensorstore_ckpt.cli.main import main
 
 keep_clients_on_loopback()
+# The processes that tests start import `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

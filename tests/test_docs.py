@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import rank_jobs
 import tensorstore_ckpt as tc
-from support import ROOT, assert_same, hub_weights, program
+from support import ROOT, assert_same, hub_weights, program, rank_jobs
 from tools.gloo_ranks import on_ranks
 
 BUCKET = "s3://bucket"

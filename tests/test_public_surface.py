@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import tensorstore_ckpt as tc
-from json_fields import json_fields
 from support import ROOT
+from support.json_fields import json_fields
 from tensorstore_ckpt.cli.main import app
 
 FROZEN = ROOT / "spec/public-api.txt"

@@ -88,7 +88,7 @@ def check_ways(environment: Environment, artifacts: Artifacts, ways: list[str], 
 def run_tests(environment: Environment, artifacts: Artifacts, pins: list[str], oldest: bool) -> None:
     extras = [requirement for extra in LIGHT_EXTRAS for requirement in EXTRAS[extra]]
     environment.install(*TEST_PACKAGES, *pins, *(_oldest(extras) if oldest else extras))
-    files = [f"tests/test_{name}.py" for name in CORE_TESTS.split()]
+    files = [str(next(artifacts.repository.glob(f"tests/*/test_{name}.py"))) for name in CORE_TESTS.split()]
     # Old libraries use what their own newer dependencies deprecate.
     options = ["-q", "--tb=short", *(["-Wignore::DeprecationWarning"] if oldest else [])]
     options += ["-k", LEFT_OUT + LEFT_OUT_IF_OLDEST * oldest]

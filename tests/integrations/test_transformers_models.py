@@ -1,0 +1,179 @@
+"""`from_pretrained` gives the model that was saved, or says why it cannot."""
+
+import gc
+import json
+
+import pytest
+import torch
+import transformers
+
+import tensorstore_ckpt as tc
+from support import assert_same, hub_weights, run_python
+from support.killed_trainer import tiny_model
+from tensorstore_ckpt.foreign.model_files import FILES_KEY, pack_files
+from tensorstore_ckpt.integrations.transformers import from_pretrained
+
+
+@pytest.fixture
+def model():
+    return tiny_model().eval()
+
+
+def saved(model, state=None, config_text=None, **settings):
+    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]} | settings
+    files = pack_files({"config.json": config_text or json.dumps(config).encode()})
+    return tc.dumps(model.state_dict() if state is None else state, {FILES_KEY: files})
+
+
+def test_real_weights_whose_names_lack_the_prefix():
+    path, name = hub_weights("openai-community/gpt2"), "openai-community/gpt2"
+    ours = from_pretrained(path, transformers.AutoModelForCausalLM, name, mmap=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert all(map(torch.equal, ours.state_dict().values(), theirs.state_dict().values()))
+    assert ours.lm_head.weight is ours.transformer.wte.weight
+    prompt = {"input_ids": torch.tensor([[464, 3139, 286, 4881, 318]]), "max_new_tokens": 3}
+    assert torch.equal(ours.generate(**prompt), theirs.generate(**prompt))
+
+
+@pytest.mark.parametrize("model_class", [None, transformers.AutoModelForCausalLM, transformers.GPT2LMHeadModel])
+def test_a_folder_and_its_converted_copy(model, path, tmp_path, model_class):
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path / "folder")
+    tc.convert(tmp_path / "folder", path)
+    for source in (tmp_path / "folder", path):
+        loaded = from_pretrained(source, model_class)
+        assert type(loaded) is type(model)
+        assert_same(loaded.state_dict(), model.state_dict())
+        assert loaded.lm_head.weight is loaded.transformer.wte.weight
+        assert loaded.generation_config.max_new_tokens == 7
+        assert not loaded.training
+
+
+def test_experts_load_under_their_live_names_and_their_hub_names(tmp_path):
+    sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1, num_local_experts=3)
+    model = transformers.MixtralForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    for source in (tmp_path, saved(model)):
+        assert_same(from_pretrained(source).state_dict(), model.state_dict())
+    lacking = {name: weight for name, weight in tc.load(tmp_path, "torch").items() if "experts.1.w2" not in name}
+    with pytest.raises(tc.UsageError, match="experts.down_proj"):
+        from_pretrained(saved(model, lacking))
+
+
+def test_a_prefix_and_a_base(model):
+    base = tc.dumps({"ema": model.state_dict()})
+    with torch.no_grad():
+        model.lm_head.weight[0] += 1
+    delta = tc.dumps({"ema": model.state_dict(), "step": 3}, base=base)
+    loaded = from_pretrained(delta, type(model), model.config, prefix="ema", base=base)
+    assert_same(loaded.state_dict(), model.state_dict())
+    with pytest.raises(tc.UsageError, match="prefix='ema'"):
+        from_pretrained(delta, type(model), model.config, base=base)
+
+
+def test_a_mapped_model_can_change_and_the_file_does_not(model, tmp_path):
+    path = tmp_path / "model.tsckpt"
+    tc.save(model.state_dict(), path, codec="none")
+    before = path.read_bytes()
+    loaded = from_pretrained(path, type(model), model.config, mmap=True)
+    gc.collect()
+    with torch.no_grad():
+        loaded.transformer.wpe.weight += 1
+    assert torch.equal(loaded.transformer.wpe.weight, model.transformer.wpe.weight + 1)
+    assert path.read_bytes() == before
+
+
+def test_weights_are_rounded_only_on_request(model):
+    data = saved(model, dtype="bfloat16")
+    assert_same(from_pretrained(data).state_dict(), model.state_dict())
+    expected = model.bfloat16().state_dict()
+    for loaded in (from_pretrained(data, dtype="bfloat16"), from_pretrained(data, dtype=torch.bfloat16)):
+        assert_same(loaded.state_dict(), expected)
+    assert_same(from_pretrained(saved(model, dtype="float32")).state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"transformer.ln_f.bias": None}, r"Missing \(1\): transformer.ln_f.bias"),
+        ({"transformer.wte.weight": None, "lm_head.weight": None}, "Missing.*transformer.wte.weight"),
+        ({"transformer.ln_f.bias": torch.ones(3)}, r"transformer.ln_f.bias is \(16,\) in the model, but \(3,\)"),
+        ({"transformer.wte.weight": torch.ones(3, 16), "lm_head.weight": None}, r"wte.weight is \(50, 16\)"),
+        ({"lm_head.weight": torch.ones(3, 16)}, r"lm_head.weight is \(50, 16\)"),
+    ],
+)
+def test_missing_and_misshapen_weights_are_named(model, changes, message):
+    state = {name: weight for name, weight in (model.state_dict() | changes).items() if weight is not None}
+    with pytest.raises(tc.UsageError, match=message):
+        from_pretrained(saved(model, state))
+
+
+def test_a_new_head_is_refused_and_unused_tensors_warn(model):
+    with pytest.raises(tc.UsageError, match="Missing.*score.weight"):
+        from_pretrained(saved(model), transformers.AutoModelForSequenceClassification)
+    with pytest.warns(tc.CheckpointWarning, match="value_head"):
+        from_pretrained(saved(model, model.state_dict() | {"value_head": torch.ones(2)}))
+
+
+def test_code_that_a_file_names_is_not_run(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    for given in (None, tmp_path):
+        loaded = from_pretrained(tmp_path, transformers.AutoModelForCausalLM, given)
+        assert type(loaded) is transformers.GPT2LMHeadModel
+        assert loaded.config._attn_implementation == "sdpa"  # The file's choice could be a kernel on the Hub.
+    assert from_pretrained(tmp_path, attn_implementation="eager").config._attn_implementation == "eager"
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "custom"}))
+    for given in (None, tmp_path):
+        with pytest.raises(tc.UnsupportedError, match="'custom'.*never run"):
+            from_pretrained(tmp_path, transformers.AutoModelForCausalLM, given)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"config_text": b"<html>"}, {}, "config.json is not JSON"),
+        ({"config_text": b"[]"}, {}, "not a JSON object"),
+        ({"n_layer": "many"}, {}, "refuses the config.json"),
+        ({"architectures": ["pipeline"]}, {}, "Pass model_class"),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "quantization_config"),
+        ({}, {"model_class": "gpt2"}, "model_class must be"),
+        ({}, {"model_class": transformers.AutoModelForImageClassification}, "no model for a GPT2Config"),
+        ({}, {"model_class": transformers.BertModel}, "takes a BertConfig"),
+        ({}, {"config": 3}, "config must be"),
+        ({}, {"trust_remote_code": True}, "takes no trust_remote_code"),
+        ({}, {"colour": "red"}, "colour"),
+    ],
+)
+def test_bad_input(model, settings, options, message):
+    with pytest.raises(tc.CheckpointError, match=message):
+        from_pretrained(saved(model, **settings), **options)
+
+
+def test_a_checkpoint_with_no_config(model):
+    with pytest.raises(tc.UsageError, match="keeps no config. Pass config="):
+        from_pretrained(tc.dumps(model.state_dict()))
+
+
+def test_a_missing_library_is_named():
+    code = """
+        import sys
+        sys.modules["torch"] = sys.modules["transformers"] = None
+        try:
+            import tensorstore_ckpt.integrations.transformers
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install 'transformers[torch]'" in run_python(code)
+
+
+@pytest.mark.parametrize("option", ["revision", "subfolder", "variant"])
+def test_an_option_that_would_choose_other_weights_is_refused(model, option):
+    with pytest.raises(tc.UsageError, match=f"takes no {option}"):
+        from_pretrained(saved(model), **{option: "other"})

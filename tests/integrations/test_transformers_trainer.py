@@ -1,0 +1,272 @@
+"""The Trainer saves through the manager, and a resumed run equals one that was never interrupted."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import tensorstore_ckpt as tc
+from support import ROOT, assert_same, damage_chunk
+from support.killed_trainer import MODES, make_trainer, outcome, texts, tiny_model
+from tensorstore_ckpt.integrations.transformers import TensorstoreTrainer, from_pretrained
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def run_in(folder):
+    return tc.CheckpointManager(folder, readonly=True)
+
+
+def trained(folder, *arguments, resume=None, **options):
+    trainer = make_trainer(folder, *arguments, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def resumed_from(step, first, **options):
+    """A run in a folder with only that step. Its model starts from other weights."""
+    folder = first.with_name(f"from-{step}")
+    folder.mkdir()
+    shutil.copy(run_in(first).path(step), folder)
+    return trained(folder, **{"model": tiny_model(seed=1)} | options, resume=True)
+
+
+def test_a_killed_run_ends_as_the_stock_trainer_does_uninterrupted(tmp_path):
+    command = [sys.executable, ROOT / "tests/support/killed_trainer.py", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert dict(line.split() for line in done.stdout.splitlines()) == dict.fromkeys(MODES, "3")
+    expected = tc.load(tmp_path / "uninterrupted.final")
+    assert expected["step"] == 30
+    mid_epoch = []
+    for mode in MODES:
+        assert_same(tc.load(tmp_path / f"{mode}.final"), expected)
+        starts = list(map(int, (tmp_path / f"{mode}.starts").read_text().split()))
+        assert len(set(starts)) == 4  # Each attempt got further than the last.
+        mid_epoch += [start for start in starts if start % 4]
+    assert mid_epoch
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(texts(22))
+
+
+class Drawing(transformers.TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        torch.rand(1)
+
+    on_epoch_begin = on_epoch_end = on_train_begin
+
+
+PLATEAU = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}
+SETUPS = {
+    "every step": ({}, range(1, 11)),
+    "no accumulation": ({"gradient_accumulation_steps": 1, "callbacks": [Drawing()]}, (1, 2, 3)),
+    "epoch saves": ({"save_strategy": "epoch", "max_steps": 12, "callbacks": [Drawing()]}, (4, 8, 12)),
+    "grouped by length": ({"train_sampling_strategy": "group_by_length"}, (2, 4, 6)),
+    "a stream that repeats": ({"data": Stream()}, (2, 4, 6, 10)),
+    "plateau": (PLATEAU | {"metric_for_best_model": "loss", "eval_on_start": True}, (5, 8)),
+    "bf16": ({"bf16": True}, (5,)),
+    "workers": ({"dataloader_num_workers": 1, "eval_strategy": "no"}, (6,)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("arguments", "steps"), SETUPS.values(), ids=SETUPS)
+def test_resuming_is_exact_from_any_step(tmp_path, arguments, steps):
+    arguments = {"max_steps": 10} | arguments
+    expected = outcome(trained(tmp_path / "first", **arguments))
+    for step in steps:
+        found = outcome(resumed_from(step, tmp_path / "first", **arguments))
+        assert_same(found, expected)
+
+
+def test_a_finished_run_takes_no_further_step(tmp_path):
+    first = trained(tmp_path, max_steps=6)
+    again = trained(tmp_path, max_steps=6, model=tiny_model(seed=1), resume=True)
+    assert again.state.global_step == 6
+    assert_same(again.model.state_dict(), first.model.state_dict())
+
+
+def test_a_peft_model_resumes_exactly(tmp_path):
+    import peft
+
+    def adapted(seed):
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2, fan_in_fan_out=True)
+        return peft.get_peft_model(tiny_model(seed), config)
+
+    expected = outcome(trained(tmp_path / "first", model=adapted(0), max_steps=5))
+    assert_same(outcome(resumed_from(2, tmp_path / "first", model=adapted(1), max_steps=5)), expected)
+
+
+def test_a_gradient_scaler_resumes(tmp_path):
+    def scaled(max_steps):
+        trainer = make_trainer(tmp_path, max_steps=max_steps)
+        # accelerate makes one only for a GPU.
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
+        trainer.train(resume_from_checkpoint=True)
+        return trainer.accelerator.scaler.get_scale()
+
+    assert (scaled(3), scaled(4)) == (8, 16)
+
+
+def test_the_managers_schedule_saves_too(tmp_path):
+    trained(tmp_path, {"every": 3}, save_strategy="no", max_steps=7)
+    assert run_in(tmp_path).steps == [3, 6]
+
+
+def test_early_stopping_keeps_its_count(tmp_path):
+    def arguments():
+        stopper = transformers.EarlyStoppingCallback(3, early_stopping_threshold=100)
+        return {"callbacks": [stopper], "eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+
+    assert trained(tmp_path / "first", **arguments()).state.global_step == 4
+    assert resumed_from(3, tmp_path / "first", **arguments()).state.global_step == 4
+
+
+def test_sigterm_saves_and_stops(tmp_path):
+    class Preempt(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 5:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    expected = outcome(trained(tmp_path / "first", save_strategy="no"))
+    trained(tmp_path / "run", {"handle_sigterm": True}, callbacks=[Preempt()], save_strategy="epoch")
+    assert run_in(tmp_path / "run").steps == [4, 6]
+    assert_same(outcome(trained(tmp_path / "run", save_strategy="epoch", resume=True)), expected)
+
+
+def test_a_damaged_latest_step_falls_back(tmp_path):
+    expected = outcome(trained(tmp_path, max_steps=6))
+    damage_chunk(run_in(tmp_path).path(6), "model/transformer.wpe.weight")
+    with pytest.warns(tc.CheckpointWarning):
+        assert_same(outcome(trained(tmp_path, max_steps=6, resume=True)), expected)
+
+
+def test_the_best_step_is_kept_and_loaded_at_the_end(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": False}
+    trainer = trained(tmp_path, {"background": True}, eval_strategy="steps", eval_steps=1, save_total_limit=1, **best)
+    run, step = run_in(tmp_path), trainer.state.best_global_step
+    assert run.steps == [step, 14]
+    assert trainer.state.best_model_checkpoint == str(run.path(step))
+    assert_same(dict(trainer.model.state_dict()), dict(run.load(step)["model"]))
+    assert {record.step: record.metrics["eval_loss"] for record in run.history}[step] == trainer.state.best_metric
+    assert not any(path.is_dir() for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", [{}, {"save_only_model": True}])
+def test_a_step_loads_as_a_model(tmp_path, arguments):
+    model = tiny_model()
+    model.generation_config.max_new_tokens = 7
+    trained(tmp_path, {"delta": True}, model=model, max_steps=3, **arguments)
+    run = run_in(tmp_path)
+    assert run.path(3).stat().st_size < run.path(1).stat().st_size / 2
+    loaded = from_pretrained(run.path(3))
+    assert type(loaded) is transformers.GPT2LMHeadModel
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert loaded.generation_config.max_new_tokens == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"resume": None}, "has reached step 2.*resume_from_checkpoint=True"),
+        ({"resume": "checkpoint-2"}, "must be True or False"),
+        ({"per_device_train_batch_size": 4}, "batch size from 2 to 4.*ignore_data_skip"),
+        ({"data": texts(40)}, "steps in an epoch from 4 to 7"),
+        ({"seed": 1}, "data seed from 42 to 1"),
+    ],
+)
+def test_a_run_is_not_mixed_with_another(tmp_path, arguments, message):
+    trained(tmp_path, max_steps=2)
+    before = run_in(tmp_path).path(2).read_bytes()
+    with pytest.raises(tc.UsageError, match=message):
+        trained(tmp_path, **{"resume": True} | arguments)
+    assert run_in(tmp_path).path(2).read_bytes() == before
+    going_on = trained(tmp_path, resume=True, max_steps=5, per_device_train_batch_size=4, ignore_data_skip=True)
+    assert going_on.state.global_step == 5
+
+
+def test_what_cannot_be_resumed_is_refused(tmp_path):
+    trained(tmp_path / "weights", max_steps=1, save_only_model=True)
+    with pytest.raises(tc.UsageError, match="save_only_model"):
+        trained(tmp_path / "weights", resume=True)
+    (tmp_path / "stock/checkpoint-500").mkdir(parents=True)
+    with pytest.raises(tc.UnsupportedError, match="checkpoint-500.*stock Trainer"):
+        trained(tmp_path / "stock", resume=True)
+    trained(tmp_path / "run", max_steps=1)
+    wider = tiny_model()
+    wider.resize_token_embeddings(60, mean_resizing=False)
+    with pytest.raises(tc.UsageError, match=r"transformer.wte.weight is \(60, 16\)"):
+        trained(tmp_path / "run", model=wider, resume=True)
+    with pytest.raises(tc.UsageError, match="torch.bfloat16 in the model, but torch.float32 was saved"):
+        trained(tmp_path / "run", model=tiny_model().bfloat16(), resume=True)
+    with pytest.raises(tc.CheckpointWarning, match="dataloader_persistent_workers"):
+        trained(tmp_path / "run", dataloader_num_workers=1, dataloader_persistent_workers=True, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (TensorstoreTrainer, "is_deepspeed_enabled", True, "DeepSpeed"),
+        (TensorstoreTrainer, "is_fsdp_enabled", True, "FSDP"),
+        (transformers.TrainingArguments, "world_size", 2, "several processes"),
+        (transformers.TrainingArguments, "device", torch.device("mps"), "'mps' devices"),
+        (transformers.TrainingArguments, "auto_find_batch_size", True, "auto_find_batch_size"),
+        (transformers.TrainingArguments, "enable_jit_checkpoint", True, "handle_sigterm"),
+        (transformers.TrainingArguments, "optim", "galore_adamw_layerwise", "layerwise"),
+    ],
+)
+def test_unhandled_setups_are_refused_before_training(tmp_path, monkeypatch, owner, name, value, message):
+    trainer = make_trainer(tmp_path)
+    monkeypatch.setattr(owner, name, property(lambda _: value), raising=False)
+    with pytest.raises(tc.UnsupportedError, match=message):
+        trainer.train()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bad_options_and_an_unknown_trainer(tmp_path, monkeypatch):
+    with pytest.raises(tc.UsageError, match="save_total_limit"):
+        make_trainer(tmp_path, {"keep_last": 3})
+    with pytest.raises(tc.UsageError, match="codec"):
+        trained(tmp_path, {"codec": "zip"})
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(tc.UnsupportedError, match="lacks _run_epoch"):
+        make_trainer(tmp_path)
+
+
+def test_a_run_in_a_bucket(s3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(128).reshape(16, 8) % 16]
+    for steps in (2, 4):
+        arguments = transformers.TrainingArguments(f"{s3.url}/run", max_steps=steps, save_steps=2, use_cpu=True)
+        trainer = TensorstoreTrainer(tiny_model(), arguments, train_dataset=rows)
+        trainer.train(resume_from_checkpoint=True)
+    assert [key for key in sorted(s3.keys()) if key.endswith(".tsckpt")] == [
+        f"run/step-0000000{n}.tsckpt" for n in (2, 4)
+    ]
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    model = from_pretrained(f"{s3.url}/run/step-00000004.tsckpt", storage_options=s3.options)
+    assert_same(model.state_dict(), trainer.model.state_dict())
+
+
+def test_a_metric_that_is_never_logged_ranks_the_steps(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 1}
+    trainer = make_trainer(tmp_path, eval_strategy="steps", eval_steps=1, max_steps=3, **best)
+    evaluate = trainer.evaluate
+    trainer.evaluate = lambda **options: evaluate(**options) | {"eval_score": -trainer.state.global_step}
+    trainer.train()
+    assert run_in(tmp_path).steps == [1, 3]
+    assert_same(dict(trainer.model.state_dict()), dict(run_in(tmp_path).load(1)["model"]))

@@ -1,0 +1,242 @@
+"""What the ranks of test_manager_ranks.py run."""
+
+import contextlib
+import io
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import tensorstore_ckpt as tc
+from support import assert_same, damage_chunk, weights
+from support.rank_jobs import Trainer, die_at_next_write, disk_full, gathered
+from tensorstore_ckpt.storage.outputs import FileOutput
+
+
+def manager(folder, **options):
+    warnings.simplefilter("error", tc.CheckpointWarning)
+    return tc.CheckpointManager(folder, process_group=dist.group.WORLD, **options)
+
+
+def train(rank, folder, seed, die_at=None, **options):
+    """The step that it resumed from, and the whole state at step 8."""
+    trainer = Trainer(seed)
+    with manager(folder, every=2, keep_last=2, **options) as run:
+        first = run.latest_step
+        if first is not None:
+            trainer.adopt(run.load(into=trainer.with_rng()))
+        for step in range((first or 0) + 1, 9):
+            trainer.train(1)
+            if (step, rank) == (die_at, 1):
+                die_at_next_write()
+            run.record(step, {"step": step})
+            if run.should_save(step):
+                run.save(step, trainer.with_rng())
+    assert run.steps == [6, 8]
+    return first, gathered(trainer.state())
+
+
+def train_whole_and_then_killed(rank, folder):
+    unbroken = train(rank, folder / "unbroken", 0)[1]
+    with pytest.raises(tc.CheckpointError, match="Lost contact"):
+        train(rank, folder / "killed", 0, die_at=6)
+    return unbroken
+
+
+def restart(rank, folder):
+    return train(rank, folder / "killed", 1, background=True)
+
+
+def follow(rank, folder):
+    run = manager(folder, readonly=True)
+    return run.steps, gathered(run.load(into=Trainer(1).state()))
+
+
+def whole_at(step):
+    """Mostly frozen, so that a delta pays."""
+    frozen, head = map(torch.from_numpy, (weights(40_000), weights(200, seed=step + 1)))
+    return {"frozen": frozen, "head": head, "step": step}
+
+
+def sharded_at(step):
+    mesh, state = init_device_mesh("cpu", (dist.get_world_size(),)), whole_at(step)
+    return state | {
+        name: distribute_tensor(state[name], mesh, [Shard(0)], src_data_rank=None) for name in state if name != "step"
+    }
+
+
+def assert_loads(run, step, expected=None):
+    assert_same(gathered(run.load(step, into=sharded_at(99))), whole_at(step if expected is None else expected))
+
+
+@contextlib.contextmanager
+def only_on(rank):
+    """The other ranks wait before and after."""
+    dist.barrier()
+    yield dist.get_rank() == rank
+    dist.barrier()
+
+
+def damage_own_piece(run, step, rank, tensor, unnoticed=False):
+    with only_on(rank) as mine:
+        if mine:
+            (piece,) = run.path(step).glob(f"piece-*-{rank:05d}.tsckpt")
+            with tc.open(piece, base={}) as opened:
+                (name,) = [name for name in opened if name.startswith(tensor)]
+            status = piece.stat()
+            damage_chunk(piece, name)
+            if unnoticed:
+                os.utime(piece, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def retention_and_deltas(rank, folder, **options):
+    options |= {"delta": True, "keep_last": 1, "keep_best": tc.Best("loss")}
+    with manager(folder, **options) as run:
+        reports = [run.save(step, sharded_at(step), {"loss": abs(step - 2) + 9 * rank * -step}) for step in range(1, 5)]
+        assert (run.steps, run.best_step, reports[-1].same_bytes) == ([1, 2, 4], 2, 160_000)
+        run.record(4, {"loss": -1})
+        assert run.best_step == 4
+        run.rewind(2)
+        run.save(2, sharded_at(7))
+        assert_loads(run, None, 7)
+        assert_same(run.load(1), whole_at(1))
+    with manager(folder, background=True, **options) as run:
+        state = sharded_at(5)
+        assert run.save(5, state, {"loss": -5}) is None
+        state["head"].to_local().zero_()
+    assert_loads(run, 5)
+    assert [(record.step, record.base) for record in run.history] == [(1, None), (2, 1), (5, 1)]
+    return run.steps
+
+
+def damage(rank, folder):
+    with manager(folder, keep_last=None) as run:
+        for step in range(1, 5):
+            run.save(step, sharded_at(step))
+    damage_own_piece(run, 4, 1, "head")
+    with pytest.warns(tc.CheckpointWarning, match="Step 4 does not load, and is skipped"):
+        assert_loads(run, None, 3)
+    with pytest.warns(tc.CheckpointWarning, match="Step 4 .* set aside"):
+        run = tc.CheckpointManager(folder, process_group=dist.group.WORLD, delta=True)
+    with run:
+        assert run.latest_step == 3
+        damage_own_piece(run, 3, 1, "head")
+        with pytest.warns(tc.CheckpointWarning, match="Step 3 .* set aside"):
+            assert_loads(run, None, 2)
+        run.save(3, sharded_at(3))
+        damage_own_piece(run, 2, 1, "frozen")
+        with pytest.warns(tc.CheckpointWarning, match="Step 4 is saved in full"):
+            run.save(4, sharded_at(4))
+        assert_loads(run, 4)
+        with pytest.raises(tc.UsageError, match="does not fit"):
+            run.load(into={"head": torch.zeros(3)} if rank else {})
+        assert run.steps == [1, 2, 3, 4]
+
+    # A rank that sees another folder is no reason to give up a step.
+    with pytest.raises(tc.CheckpointError, match="Rank 1 could not read .* though the first rank can"):
+        manager(folder / "unmounted" if rank else folder)
+    with manager(folder, delta=True, background=True) as run:
+        assert run.latest_step == 4
+        run.save(5, sharded_at(5))
+        run.wait()
+        damage_own_piece(run, 4, 1, "head", unnoticed=True)  # Only the thread that writes the piece meets it.
+        run.save(6, sharded_at(6))
+        with pytest.warns(tc.CheckpointWarning, match="Step 6 is saved in full.*Rank 1 failed"):
+            run.wait()
+        assert_loads(run, 6)
+
+
+def agreement(rank, folder):
+    with manager(folder / "timed", every="1 hour", handle_sigterm=True, background=True) as run:
+        assert not run.should_save(1)
+        run._schedule._time -= 3600 * rank
+        assert run.should_save(2)
+        run.save(2, sharded_at(2))
+        assert not run.should_save(3)
+        if rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+        assert run.should_save(4)
+        assert run.save(4, sharded_at(4)).tensors == 2
+        assert (run.should_stop, run.steps) == (True, [2, 4])
+
+    release = threading.Event()
+    with manager(folder / "slow", background=True, progress=lambda *_: rank == 0 or release.wait(60)) as run:
+        run.save(1, sharded_at(1))
+        run.record(1, {"loss": 1})
+        assert (run.should_save(2), run.steps) == (True, [])
+        release.set()
+        while not run.steps:
+            run.should_save(2)
+        assert run.history[0].metrics == {"loss": 1}
+
+
+def failures(rank, folder):
+    with pytest.raises(tc.UsageError, match="Rank 0 calls CheckpointManager with .*every 1 steps.*every 2 steps"):
+        manager(folder, every=rank + 1)
+    for background in (False, True):
+        with manager(folder, background=background) as run:
+            run.save(1, sharded_at(1))
+            run.wait()
+            with pytest.raises(tc.StorageError, match="has a writer"):
+                manager(folder)
+            for message, call in {
+                "Rank 0 calls save with 2, but rank 1 calls save with 3": lambda: run.save(2 + rank, {}),
+                "Rank 0 is in wait, but rank 1 is in record": lambda: run.record(2, {}) if rank else run.wait(),
+                "one real number": lambda: run.save(2, {}, {"loss": "high" if rank else 1}),
+                "nothing is ever pickled": lambda: run.save(2, {"code": print if rank else None}),
+                "has reached step 1": lambda: run.save(0, {}),
+                "has no step 7": lambda: run.load(7),
+                "no option 'dtype'": lambda: run.load(into={}, dtype="fp16"),
+                "cannot serve a process group": lambda: tc.StepHook(run),
+            }.items():
+                with pytest.raises(tc.CheckpointError, match=message):
+                    call()
+            with pytest.MonkeyPatch.context() as patch:
+                if rank == 1:
+                    patch.setattr(FileOutput, "_write_some", disk_full)
+                with pytest.raises(tc.StorageError, match="No space left"):
+                    run.save(2, sharded_at(2)), run.wait()
+            assert (run.steps, run.path(2).exists()) == ([1], False)
+            assert_loads(run, None, 1)
+
+    # An error on one rank must not make it wait for the others, which may be anywhere.
+    printed = io.StringIO()
+    with contextlib.redirect_stderr(printed), contextlib.suppress(ZeroDivisionError):
+        run = manager(folder, background=True)
+        run.save(2, sharded_at(2))
+        if rank == 1:
+            dist.barrier()
+        with run:
+            raise ZeroDivisionError
+    if rank == 0:
+        dist.barrier()
+    assert "NOT committed" in printed.getvalue()
+    with only_on(0):
+        assert len(os.listdir(run.path(2))) == 2
+    with manager(folder) as run:
+        assert (run.steps, run.path(2).exists()) == ([1], False)
+
+
+def all_checks(rank, folder):
+    """In one job, since a group is slow to start."""
+    for check in (damage, agreement, failures):
+        check(rank, folder / check.__name__)
+    return retention_and_deltas(rank, folder / "run")
+
+
+def in_a_bucket(rank, url, storage_options):
+    steps = retention_and_deltas(rank, url, storage_options=storage_options)
+    with manager(url, storage_options=storage_options, background=True) as run:
+        run.save(6, sharded_at(6))
+        with only_on(1) as mine:
+            if mine:
+                tc.CheckpointManager(url, storage_options=storage_options).close()
+        with pytest.raises(tc.StorageError, match="Another writer has taken over"):
+            run.wait()
+    return steps
