@@ -108,12 +108,15 @@ class Extent(NamedTuple):
 class Descriptor:
     """Closes when its last user lets go, so that a read in another thread never meets a reused number."""
 
+    fd = -1
+    _close = staticmethod(os.close)  # Module globals may be gone at interpreter exit.
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._close = os.close  # Module globals may be gone at interpreter exit.
 
     def __del__(self) -> None:
-        self._close(self.fd)
+        if self.fd >= 0:  # Ctrl-C may have cut `__init__` short.
+            self._close(self.fd)
 
 
 def _open_to_read(path: str, dir_fd: int | None) -> int:
