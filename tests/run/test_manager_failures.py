@@ -10,10 +10,9 @@ import threading
 import pytest
 
 import tensorstore_ckpt as tc
-from support import ROOT, assert_same, damage_chunk, editing_manifest, run_python
+from support import assert_same, damage_chunk, editing_manifest, run_python
 from support.runs import assert_all_load, save_steps, state_at, visible_files
 
-TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
 DAMAGE = {
     "flipped bit": lambda path: damage_chunk(path, "head"),
     "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
@@ -176,7 +175,7 @@ def test_a_write_that_the_system_really_refuses(obstacle, number, background):
             print(error.errno)
     """
     with tempfile.TemporaryDirectory() as folder:
-        assert run_python(script, folder, env=TESTS) == f"{number}\n"
+        assert run_python(script, folder) == f"{number}\n"
         assert_all_load(tc.CheckpointManager(folder, readonly=True), [1, 2])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
 from ..caching import cached_property
@@ -27,8 +27,8 @@ class Source(ABC):
     address: str | None = None
     # A function and its arguments that open this version again in another process.
     reopen: tuple[Callable[..., Source], tuple[Any, ...]] | None = None
-    # Set if it was opened as a folder: the folder, and what tells whether a file in it is a part of the source.
-    opened_folder: tuple[str, Callable[[str], bool]] | None = None
+    # If it was opened as a folder: `left_out` of that folder.
+    folder_left_out: Callable[[Collection[str]], list[str]] | None = None
 
     @abstractmethod
     def tensor(self, index: int) -> TensorData:
@@ -50,6 +50,10 @@ class Source(ABC):
     def paths(self) -> set[str]:
         """The local files and directories that the values come from, through any chain of bases."""
         return set()
+
+    def left_out(self, kept: Collection[str]) -> list[str]:
+        """Warnings that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
+        return self.folder_left_out(kept) if self.folder_left_out else []
 
     def depth(self) -> int:
         """How many deltas lie between the values and a full checkpoint."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
 from ..arrays.source import Source
@@ -53,15 +53,16 @@ def _folders_of(name: str) -> Iterator[str]:
     return accumulate(f"{part}/" for part in name.split("/")[:-1])
 
 
-def left_out(source: Source, kept: Collection[str]) -> list[str]:
-    """Warnings that name what a copy lacks of the source's folder, if it holds the files `kept` as well."""
-    if source.opened_folder is None:
-        return []
-    folder, is_part = source.opened_folder
+def note_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> None:
+    """Say that a source was opened as a folder, and which files in it are parts of the source."""
+    source.folder_left_out = partial(_left_out, folder, is_part, source.id is not None)
+
+
+def _left_out(folder: str, is_part: Callable[[str], bool], ours: bool, kept: Collection[str]) -> list[str]:
     try:
         names = others(files_in(folder), lambda name: name in kept or is_part(name))
     except CheckpointError:
-        if source.id is not None:  # One of ours holds nothing else, unless someone has put it there.
+        if ours:  # One of ours holds nothing else, unless someone has put it there.
             return []
         held = ", ".join(["the weights", *map(repr, kept)])
         return [f"{str(folder)!r} cannot be listed. The copy holds {held}, and leaves out any other file."]

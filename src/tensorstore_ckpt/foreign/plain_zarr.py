@@ -17,7 +17,7 @@ from ..forks import Process
 from ..format.grid import Box
 from ..storage.files import closed_error, replaced
 from ..storage.places import version_of
-from .folder_files import in_zarr
+from .folder_files import in_zarr, note_folder
 from .library_array import GroupSource
 
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
@@ -92,7 +92,7 @@ class PlainZarrSource(GroupSource):
                 self.close()
                 raise
         if os.path.isdir(self._path):
-            self.opened_folder = (self._path, in_zarr(self._store.array_paths))
+            note_folder(self, self._path, in_zarr(self._store.array_paths))
         self._warn_of_left_out()
 
     def _node(self, node: Any, name: str) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..errors import UsageError, check_options, warn
 from ..exporting.formats import Destination, destination_for, export
-from ..foreign.folder_files import left_out
 from ..foreign.foreign_source import ForeignSource
 from ..foreign.model_files import FILES_KEY, pack_files
 from ..format.manifest import STEP_KEY
@@ -76,7 +75,7 @@ def convert(
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in whole.metadata:  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, whole.metadata[STEP_KEY])
-        warn(left_out(whole._source, _kept_names(metadata)), stacklevel=2)
+        warn(whole._source.left_out(_kept_names(metadata)), stacklevel=2)
         if destination is None:
             return save(part, target, metadata, storage_options=storage_options, **options)
         return _export(part, destination, metadata, **options)

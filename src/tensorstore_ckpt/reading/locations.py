@@ -27,7 +27,7 @@ from ..errors import (
     suggestion,
 )
 from ..foreign import hub, model_files, safetensors, shards
-from ..foreign.folder_files import among, in_zarr
+from ..foreign.folder_files import among, in_zarr, note_folder
 from ..foreign.foreign_source import ForeignSource
 from ..foreign.zip_files import check_whole
 from ..format.index import INDEX_NAME
@@ -107,7 +107,7 @@ def _open_hub(address: Url) -> Source:
     if weights.whole_model and isinstance(source, ForeignSource):
         source.read_model_files = partial(hub.download_model_files, weights)
     if weights.whole_model:
-        source.opened_folder = (Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
+        note_folder(source, Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
     return source
 
 
@@ -179,11 +179,11 @@ def _open_directory(path: str) -> Source:
     folder = places.real(path)
     if is_ours(path):
         ours = _open_our_directory(path)
-        ours.opened_folder = (folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
+        note_folder(ours, folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
         return ours
     names = _names_in(path)
     if found := open_rank_folder(path, names):
-        found.opened_folder = (folder, _files_of(found, folder))
+        note_folder(found, folder, _files_of(found, folder))
         return found
     if any(name in names for name in _ZARR_ROOTS):
         return _open_plain_zarr(path, path)
@@ -196,7 +196,7 @@ def _open_directory(path: str) -> Source:
     source = _open_file(places.open_file(weights), weights)
     if isinstance(source, ForeignSource):
         source.read_model_files = partial(model_files.read_folder, folder)
-    source.opened_folder = (folder, _files_of(source, folder, weights))
+    note_folder(source, folder, _files_of(source, folder, weights))
     return source
 
 

@@ -15,7 +15,6 @@ from ...arrays.source import Source
 from ...arrays.tensor_data import TensorData, same_values
 from ...caching import cached_property
 from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
-from ...foreign.folder_files import left_out
 from ...foreign.model_files import ADAPTER_CONFIG, unpack_files
 from ...format.dtypes import NDArray
 from ...format.encodings import Kind
@@ -223,7 +222,7 @@ class _MergedSource(Source):
 
     def left_out(self, kept: Collection[str]) -> list[str]:
         base, adapter = self._owned
-        return left_out(base._source, kept) + left_out(adapter._source, [ADAPTER_CONFIG])
+        return base._source.left_out(kept) + adapter._source.left_out([ADAPTER_CONFIG])
 
     def stored_bytes(self) -> int:
         return sum(checkpoint._source.stored_bytes() for checkpoint in self._owned)
