@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ..errors import UnsupportedError
 
 Keys: TypeAlias = tuple[Any, ...]
 Children: TypeAlias = list[tuple[Any, Any]]
+IsLeaf: TypeAlias = Callable[[Any], object] | None
 
 
 @dataclasses.dataclass(slots=True)
@@ -112,28 +113,54 @@ def rebuild(branch: Any, items: Children) -> Any:
     return rebuilt
 
 
-def leaves(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    items = children(tree)
-    if items is None:
-        yield keys, tree
+def nodes(tree: Any, is_leaf: IsLeaf = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Children | None]]:
+    """Each branch before its children, and each leaf. `is_leaf` can keep the walk out of a branch."""
+    items = None if is_leaf and is_leaf(tree) else children(tree)
+    yield keys, tree, items
     for key, child in items or ():
-        yield from leaves(child, (*keys, key))
+        yield from nodes(child, is_leaf, (*keys, key))
 
 
-def tensor_refs(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, TensorRef]]:
-    if isinstance(tree, TensorRef):
-        yield keys, tree
-    for key, child in children(tree) or ():
-        yield from tensor_refs(child, (*keys, key))
+def leaves(tree: Any, is_leaf: IsLeaf = None, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    return ((path, node) for path, node, items in nodes(tree, is_leaf, keys) if items is None)
+
+
+def map_tree(
+    function: Callable[[Keys, Any], Any],
+    tree: Any,
+    is_leaf: IsLeaf = None,
+    keys: Keys = (),
+    build: Callable[[Any, Children], Any] = rebuild,
+) -> Any:
+    """The tree with `function(keys, leaf)` for each leaf. `build` makes each branch from its new children."""
+    items = None if is_leaf and is_leaf(tree) else children(tree)
+    if items is None:
+        return function(keys, tree)
+    return build(tree, [(key, map_tree(function, child, is_leaf, (*keys, key), build)) for key, child in items])
+
+
+def tensor_refs(tree: Any) -> Iterator[tuple[Keys, TensorRef]]:
+    return ((keys, leaf) for keys, leaf in leaves(tree) if isinstance(leaf, TensorRef))
 
 
 def replace_refs(tree: Any, replace: Callable[[Keys, TensorRef], Any], keys: Keys = ()) -> Any:
-    if isinstance(tree, TensorRef):
-        return replace(keys, tree)
-    items = children(tree)
-    if items is None:
-        return tree
-    return rebuild(tree, [(key, replace_refs(child, replace, (*keys, key))) for key, child in items])
+    return map_tree(lambda path, leaf: replace(path, leaf) if isinstance(leaf, TensorRef) else leaf, tree, keys=keys)
+
+
+def without_tensors(tree: Any, indexes: Container[int], keep_emptied: bool) -> Any:
+    """Plain values stay. Outside a dict None takes the place of what goes, so that positions hold."""
+    gone = object()
+
+    def build(branch: Any, items: Children) -> Any:
+        kept = [(key, child) for key, child in items if child is not gone]
+        if items and not kept and not keep_emptied:
+            return gone
+        return rebuild(branch, kept if isinstance(branch, dict) else [(k, None if v is gone else v) for k, v in items])
+
+    rest = map_tree(
+        lambda _, leaf: gone if isinstance(leaf, TensorRef) and leaf.index in indexes else leaf, tree, build=build
+    )
+    return {} if rest is gone else rest
 
 
 def ref_indexes(tree: Any) -> list[int]:

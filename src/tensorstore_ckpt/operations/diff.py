@@ -18,7 +18,7 @@ from ..foreign.foreign_source import ForeignSource
 from ..foreign.model_files import FILES_KEY, unpack_files
 from ..format.dtypes import NDArray
 from ..format.encodings import RandomKey, SparseCoo
-from ..format.tree import Keys, TensorRef, children, tensor_name
+from ..format.tree import TensorRef, nodes, tensor_name
 from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
@@ -154,17 +154,14 @@ def _distances(old: NDArray, new: NDArray, kind: str) -> NDArray:
         return np.abs(np.where(old == new, 0, old - new).view(wide))
 
 
-def _places(tree: Any, keys: Keys = (), path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], _Place]]:
+def _places(tree: Any) -> Iterator[tuple[tuple[str, ...], _Place]]:
     """Each branch and leaf by its path of typed keys. Names would confuse 0 with "0", and "a/b" with "a" and "b"."""
-    items = children(tree)
-    if items is not None:
-        kinds = (kind.__name__ for kind in (Mapping, list, tuple) if isinstance(tree, kind))
-        content = next(kinds, "Namespace")
-    else:
-        content = _TENSOR if isinstance(tree, TensorRef) else _typed(tree)
-    yield path, _Place(tensor_name(keys), content, bool(items))
-    for key, child in items or ():
-        yield from _places(child, (*keys, key), (*path, _typed(key)))
+    for keys, node, items in nodes(tree):
+        if items is not None:
+            content = next((kind.__name__ for kind in (Mapping, list, tuple) if isinstance(node, kind)), "Namespace")
+        else:
+            content = _TENSOR if isinstance(node, TensorRef) else _typed(node)
+        yield tuple(map(_typed, keys)), _Place(tensor_name(keys), content, bool(items))
 
 
 def _typed(value: Any) -> str:

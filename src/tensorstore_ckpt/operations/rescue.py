@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 from ..errors import CheckpointWarning, CorruptError
-from ..format.tree import TensorRef, children, rebuild, tensor_name, tensor_refs
+from ..format.tree import TensorRef, tensor_name, tensor_refs, without_tensors
 from ..progress import ProgressArgument
 from ..reading.checkpoint import Checkpoint
 from .verify import verify
@@ -25,18 +24,4 @@ def without_damage(checkpoint: Checkpoint, threads: int | None, progress: Progre
         raise CorruptError(f"Nothing can be rescued, since the state is one tensor. {cause}")
     message = f"The copy of {source.label!r} lacks the damaged tensors {list(lost)}. {cause}"
     warnings.warn(message, CheckpointWarning, stacklevel=3)
-    return Checkpoint(source, checkpoint._framework, [_without(tree, set(causes))], owner=False)
-
-
-def _without(tree: Any, indexes: set[int]) -> Any:
-    """Unlike `select`, it keeps a branch that it empties. Outside a dict None takes a tensor's place."""
-    items = children(tree)
-    if items is None:
-        return tree
-    kept = []
-    for key, child in items:
-        if not (isinstance(child, TensorRef) and child.index in indexes):
-            kept.append((key, _without(child, indexes)))
-        elif not isinstance(tree, dict):
-            kept.append((key, None))
-    return rebuild(tree, kept)
+    return Checkpoint(source, checkpoint._framework, [without_tensors(tree, causes, keep_emptied=True)], owner=False)

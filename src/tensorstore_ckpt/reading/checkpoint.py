@@ -111,7 +111,9 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
         progress: ProgressArgument = None,
     ) -> Iterator[tuple[str, Any]]:
         """Each name with its values, in the order of the file. It holds 64 MiB of read-ahead, or one larger tensor."""
-        names = narrow({name: TensorRef(0) for name in self}, self._source.label, None, select)
+        names = narrow(
+            {name: TensorRef(index) for name, index in self._indexes.items()}, self._source.label, None, select
+        )
         target = cast_target(dtype)
         tensors = (self[name] for name in names)
         requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]

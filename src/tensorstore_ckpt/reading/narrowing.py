@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import MissingNameError, UsageError, suggestion
-from ..format.tree import Keys, TensorRef, children, key_text, rebuild, tensor_name, tensor_refs
+from ..format.tree import children, key_text, tensor_name, tensor_refs, without_tensors
 from ..lossy.rules import matches, pattern_list
 
 _NOTHING = object()
@@ -23,7 +23,7 @@ def narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str
         tree = subtree
     if select is None:
         return tree
-    names = [tensor_name(keys) for keys, _ in tensor_refs(tree)]
+    names = {tensor_name(keys): ref.index for keys, ref in tensor_refs(tree)}
     selected: set[str] = set()
     for pattern in pattern_list(select, "select"):
         found = [name for name in names if matches(name, pattern)]
@@ -31,8 +31,7 @@ def narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str
             hint = suggestion(pattern, names, "List the names with `tsckpt ls`.")
             raise MissingNameError(f"{label!r} has no tensor that matches {pattern!r}. {hint}")
         selected.update(found)
-    pruned = _pruned(tree, selected, ())
-    return {} if pruned is _NOTHING else pruned
+    return without_tensors(tree, {index for name, index in names.items() if name not in selected}, keep_emptied=False)
 
 
 def _subtree(tree: Any, prefix: str) -> Any:
@@ -59,19 +58,3 @@ def _subtree(tree: Any, prefix: str) -> Any:
 def _prefixes(tree: Any) -> set[str]:
     names = [tensor_name(keys) for keys, _ in tensor_refs(tree)]
     return {name[:place] for name in names for place, letter in enumerate(name) if letter in "/."}
-
-
-def _pruned(tree: Any, selected: set[str], keys: Keys) -> Any:
-    """Plain values stay. In a list or a tuple None takes a dropped tensor's place, so that positions hold."""
-    if isinstance(tree, TensorRef):
-        return tree if tensor_name(keys) in selected else _NOTHING
-    items = children(tree)
-    if not items:
-        return tree
-    items = [(key, _pruned(child, selected, (*keys, key))) for key, child in items]
-    kept = [(key, child) for key, child in items if child is not _NOTHING]
-    if not kept:
-        return _NOTHING
-    if isinstance(tree, dict):
-        return rebuild(tree, kept)
-    return rebuild(tree, [(key, None if child is _NOTHING else child) for key, child in items])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..errors import MissingNameError, UsageError, suggestion
-from ..format.tree import Keys, TensorRef, children, is_namespace, key_text, rebuild, tensor_name, tensor_refs
+from ..format.tree import Keys, TensorRef, children, is_namespace, key_text, nodes, rebuild, tensor_name, tensor_refs
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
@@ -67,17 +67,13 @@ def _branch_names(tree: Any, names: dict[Keys, str]) -> dict[Keys, str]:
             head, *tail = name.rsplit("/", below)
             leaves_it = len(tail) == below and not name.startswith(f"{tensor_name(keys[:depth])}/")
             wishes.setdefault(keys[:depth], set()).add(head if leaves_it else None)
-    taken = _all_names(tree, ()) | set(names.values())
+    taken = {tensor_name(keys) for keys, _, _ in nodes(tree)} | set(names.values())
     agreed = {}
     for keys, (wish, *others) in wishes.items():
         if wish is not None and not others and wish not in taken:
             taken.add(wish)
             agreed[keys] = wish
     return agreed
-
-
-def _all_names(tree: Any, keys: Keys) -> set[str]:
-    return {tensor_name(keys)}.union(*(_all_names(child, (*keys, key)) for key, child in children(tree) or ()))
 
 
 def _staying(

@@ -10,7 +10,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..format.checksums import digest
-from ..format.tree import Keys, TensorRef, children, location, rebuild, replace_refs
+from ..format.tree import Keys, TensorRef, children, leaves, location, rebuild, replace_refs
 from ..format.tree_json import TreeEncoder, decode_tree
 from .rank_state import Described, Outline, RankSummary
 
@@ -47,7 +47,7 @@ class Merger:
         for number in range(1, len(self.teams)):
             self.tree = self._merge(self.tree, self._tree_of(number, summaries), (), self.teams[number].ranks[0])
         if any(summary.seats for summary in summaries):
-            for leaf in leaves(self.tree):
+            for leaf in tensors_in(self.tree):
                 self._check_meshes(leaf, summaries)
 
     def _check_meshes(self, leaf: Leaf, summaries: Sequence[RankSummary]) -> None:
@@ -99,7 +99,7 @@ class Merger:
         if ours is not None and theirs is not None and list(dict(ours)) == list(dict(theirs)):
             pairs = zip(ours, theirs, strict=True)
             return rebuild(kept, [(key, self._merge(a, b, (*keys, key), rank)) for (key, a), (_, b) in pairs])
-        if leaves(kept) or leaves(other):
+        if tensors_in(kept) or tensors_in(other):
             raise UsageError(
                 f"{location('state', keys)} is {_what(other)} on rank {rank}, but {_what(kept)} on a lower one. "
                 "Give what differs between ranks a key for each, as in {rank: value}, or make it a DTensor."
@@ -120,10 +120,8 @@ class Merger:
         ]
 
 
-def leaves(tree: Any) -> list[Leaf]:
-    if isinstance(tree, Leaf):
-        return [tree]
-    return [leaf for _, child in children(tree) or () for leaf in leaves(child)]
+def tensors_in(tree: Any) -> list[Leaf]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Leaf)]
 
 
 def _what(value: Any) -> str:

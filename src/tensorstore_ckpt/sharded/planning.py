@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -19,11 +20,11 @@ from ..format.index import JoinedColumns, JoinedKind
 from ..format.limits import MAX_CHUNK_BYTES
 from ..format.manifest import BaseReference, escape_text
 from ..format.tiling import Tiling
-from ..format.tree import children, rebuild
+from ..format.tree import Keys, map_tree
 from ..lossy.rules import Rule, RuleList
 from ..lossy.source import LossySource
 from .cutting import Holdings
-from .merging import Leaf, Merger, leaves
+from .merging import Leaf, Merger, tensors_in
 from .rank_state import RankSummary
 
 # Plain tensors up to this size all come from the lowest rank, so that statistics which differ still belong together.
@@ -63,9 +64,11 @@ class Plan:
         self._loads: dict[int, list[tuple[int, int]]] = {}
         self._tensors_to_write = [TensorsToWrite([], [], [], []) for _ in self._teams]
         self._rules: dict[Rule | None, Rule | None] = {}
-        found = leaves(merger.tree)
+        found = tensors_in(merger.tree)
         # Tensors with no values stand in, so that names, ties and rules work as in any save.
-        source = StateSource("memory", "the state", [], _with_stand_ins(merger.tree, self._identities(found)))
+        source = StateSource(
+            "memory", "the state", [], map_tree(partial(_stand_in, self._identities(found)), merger.tree)
+        )
         stored = LossySource(source, rules) if rules.lossy else source
         kinds: dict[JoinedKind, int] = {}
         rows: dict[str, tuple[int, int, int]] = {}
@@ -153,9 +156,8 @@ def _no_values() -> NoReturn:
     raise AssertionError("The coordinator has no values to read.")
 
 
-def _with_stand_ins(tree: Any, identities: dict[Leaf, Hashable]) -> Any:
-    if isinstance(tree, Leaf):
-        arrays = [DeferredArray(_no_values, shape, DTYPES[dtype]) for dtype, shape in tree.described.arrays]
-        return TensorData(tree.described.kind, tuple(arrays), identities[tree])
-    items = children(tree)
-    return tree if items is None else rebuild(tree, [(key, _with_stand_ins(child, identities)) for key, child in items])
+def _stand_in(identities: dict[Leaf, Hashable], keys: Keys, leaf: Any) -> Any:
+    if not isinstance(leaf, Leaf):
+        return leaf
+    arrays = [DeferredArray(_no_values, shape, DTYPES[dtype]) for dtype, shape in leaf.described.arrays]
+    return TensorData(leaf.described.kind, tuple(arrays), identities[leaf])
