@@ -16,7 +16,7 @@ PACKAGE = Path(tc.__file__).parent
 # A layer imports only from itself and from those before it.
 LAYERS = [
     *("version", "errors", "caching", "forks", "parallel", "progress", "format", "codecs", "storage", "containers"),
-    *("arrays", "frameworks", "state", "foreign", "lossy", "delta", "reading", "writing", "exporting", "sharded"),
+    *("arrays", "frameworks", "state", "foreign", "lossy", "delta", "reading", "writing", "sharded"),
     *("operations", "run", "integrations", "cli", "__init__", "__main__"),
 ]
 

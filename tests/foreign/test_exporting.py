@@ -26,7 +26,8 @@ from hypothesis import given, settings
 
 import tensorstore_ckpt as tc
 from support import ALL_TYPES, assert_same, damage_chunk, random_bits, strategies, weights
-from tensorstore_ckpt.exporting import to_msgpack, to_onnx
+from tensorstore_ckpt.foreign import msgpack as msgpack_format
+from tensorstore_ckpt.foreign import onnx as onnx_format
 
 MANY = ["safetensors", "pt", "npz", "json", "msgpack", "onnx"]
 ONE = ["npy", "b2nd"]
@@ -154,14 +155,14 @@ def test_a_random_key_stays_one(tmp_path, suffix):
 
 
 def test_a_large_array_is_split_as_flax_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_msgpack, "_MOST_ARRAY_BYTES", 1000)
+    monkeypatch.setattr(msgpack_format, "_MOST_ARRAY_BYTES", 1000)
     tc.convert(tc.dumps(FLAT), tmp_path / "x.msgpack")
     assert b"__msgpack_chunked_array__" in (tmp_path / "x.msgpack").read_bytes()
     assert_same(flax.serialization.msgpack_restore((tmp_path / "x.msgpack").read_bytes()), FLAT)
 
 
 def test_a_large_onnx_model_gets_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_onnx, "_MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr(onnx_format, "_MOST_INLINE_BYTES", 1000)
     state = FLAT | {"empty": np.ones((0, 2)), "packed": random_bits(ml_dtypes.int4, (5,))}
     tc.save(state, tmp_path / "in.tsckpt")
     tc.convert(tmp_path / "in.tsckpt", tmp_path / "x.onnx")

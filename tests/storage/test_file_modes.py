@@ -9,7 +9,7 @@ import pytest
 import tensorstore_ckpt as tc
 from support import weights
 from support.runs import save_steps
-from tensorstore_ckpt.exporting import to_onnx
+from tensorstore_ckpt.foreign import onnx as onnx_format
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
 
@@ -38,7 +38,7 @@ def test_every_writer(tmp_path, monkeypatch, name, options):
     tc.convert(source, path, **options)
     assert rights_of_others(tmp_path) == {name: 0o055 if path.is_dir() else 0o044}
     path.chmod(0o700 if path.is_dir() else 0o600)
-    monkeypatch.setattr(to_onnx, "_MOST_INLINE_BYTES", 0)  # Its weights then go to a second file.
+    monkeypatch.setattr(onnx_format, "_MOST_INLINE_BYTES", 0)  # Its weights then go to a second file.
     monkeypatch.delattr(os, "chmod")  # That would come too late.
 
     def flushing(fd, fsync=os.fsync):

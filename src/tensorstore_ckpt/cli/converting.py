@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..errors import UsageError
-from ..exporting.formats import FORMATS
+from ..foreign.formats import WRITTEN
 from ..lossy.rules import CODEC_NAMES
 from ..operations import convert as converting
 from ..operations.lora.merge import merge_lora
@@ -25,7 +25,7 @@ from .rule_options import rule_options, rules_from
 )
 @click.argument("source")
 @click.argument("target")
-@click.option("--format", help=f"One of {', '.join(FORMATS)}, whatever the suffix.")
+@click.option("--format", help=f"One of {', '.join(WRITTEN)}, whatever the suffix.")
 @click.option("--max-shard-size", metavar="SIZE", help="Split a safetensors or torch folder into shards, such as 5GB.")
 @click.option("--codec", default="auto", help=f"One of {', '.join(CODEC_NAMES)}. 'none' can be mapped.")
 @click.option("--level", type=int, help="The codec's level.")

@@ -1,1 +1,1 @@
-"""Foreign files behind the same small read interface as a checkpoint."""
+"""Other libraries' formats, a module for each, listed in `formats`; model folders; the Hub."""

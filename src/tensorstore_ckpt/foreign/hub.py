@@ -13,7 +13,7 @@ from ..errors import CheckpointError, CheckpointWarning, MissingFileError, Stora
 from ..storage.files import LocalFile
 from ..storage.urls import Url
 from .model_files import is_model_file, read_files, read_folder
-from .shards import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, pick_weights, read_weight_map
+from .model_index import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, pick_weights, read_weight_map
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?")

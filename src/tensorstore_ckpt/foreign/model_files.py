@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UnsupportedError, damaged
 from ..storage import places
-from .foreign import LFS_POINTER, unreadable
+from .unreadable import LFS_POINTER, unreadable
 
 # Its value maps each file's name to its bytes, compressed with zlib.
 FILES_KEY = "tensorstore_ckpt.files"

@@ -1,7 +1,8 @@
-"""safetensors files, alone or as shards. We parse the header ourselves, so that any range of a tensor can be read."""
+"""safetensors, alone or as model shards. We handle the header ourselves, to read by range and to write as a stream."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,17 +10,21 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..arrays.tensor_data import TensorData
+from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import UnsupportedError, damaged
 from ..format.dtypes import DTYPES, DType
 from ..format.encodings import Count, Dimensions
 from ..format.limits import within_limits
 from ..storage.files import File, cut_short
-from .foreign import unreadable
-from .foreign_source import ForeignSource, tensor_in_file
-from .notes import NOTES_KEY, with_notes
-from .shards import misplaced
+from ..storage.outputs import FileOutput, Output
+from .export import A_TENSOR, Entry, ExportJob
+from .extra_metadata import EXTRA_KEY, with_extra_metadata
+from .model_folder import split_into_model_shards, write_model_folder
+from .model_index import SAFETENSORS_NAME, misplaced
+from .source import ForeignSource, tensor_in_file
+from .unreadable import unreadable
 
-TYPES = {
+_TYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -37,7 +42,8 @@ TYPES = {
 }
 
 # The format's own limit.
-MAX_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
+_TYPE_NAMES = {ours: theirs for theirs, ours in _TYPES.items()}
 
 
 class _HeaderEntry(msgspec.Struct):
@@ -53,18 +59,19 @@ class _Located(NamedTuple):
     dtype: DType
 
 
-def is_safetensors(head: bytes) -> bool:
+def detects(file: File, head: bytes) -> bool:
     # The library takes white space before the header, with which a writer may align the tensors.
     return (
         len(head) > 8
+        and not head.startswith(LOCAL_SIGNATURE)
         and head[8:].lstrip(b" \t\r\n")[:1] in (b"{", b"")
-        and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
+        and 2 <= int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
     )
 
 
 def _read_header(file: File) -> tuple[dict[str, _Located], dict[str, Any]]:
     head = file.head()
-    if not is_safetensors(head):
+    if not detects(file, head):
         raise unreadable(file)
     start = 8 + int.from_bytes(head[:8], "little")
     try:
@@ -75,11 +82,11 @@ def _read_header(file: File) -> tuple[dict[str, _Located], dict[str, Any]]:
         raise damaged(file.label, f"its safetensors header is invalid ({error})") from None
     tensors, position = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in TYPES:
+        if entry.dtype not in _TYPES:
             raise UnsupportedError(
                 f"{file.label!r} has {name!r} of the unknown type {entry.dtype!r}. Upgrade tensorstore_ckpt."
             )
-        dtype, (begin, end) = DTYPES[TYPES[entry.dtype]], entry.data_offsets
+        dtype, (begin, end) = DTYPES[_TYPES[entry.dtype]], entry.data_offsets
         bits = math.prod(entry.shape) * dtype.bits
         if not within_limits(entry.shape) or begin != position or 8 * (end - begin) != bits:
             raise damaged(file.label, f"the offsets of {name!r} do not fit its shape or its neighbours")
@@ -104,7 +111,7 @@ class _SafetensorsSource(ForeignSource):
         for name, file in weight_map.items():
             if name not in tensors or tensors[name].file is not file:
                 raise misplaced(label, name, file, _read_header(file)[0])
-        self.notes = self._metadata.pop(NOTES_KEY, None)
+        self.extra = self._metadata.pop(EXTRA_KEY, None)
         self.names = list(tensors)
         self._tensors = list(tensors.values())
 
@@ -112,6 +119,62 @@ class _SafetensorsSource(ForeignSource):
         return tensor_in_file(*self._tensors[index], (id(self), index))
 
 
-def open_safetensors(label: str, files: Sequence[File], weight_map: dict[str, File] | None = None) -> ForeignSource:
-    source = _SafetensorsSource(label, files, weight_map or {})
-    return with_notes(source, source.notes)
+def read(file: File, path: str | None) -> ForeignSource:
+    return read_model_shards(file.label, {"": file}, {})
+
+
+def read_model_shards(label: str, shards: dict[str, File], weight_map: dict[str, str]) -> ForeignSource:
+    source = _SafetensorsSource(label, list(shards.values()), {name: shards[s] for name, s in weight_map.items()})
+    return with_extra_metadata(source, source.extra)
+
+
+def _plan(job: ExportJob, max_shard_size: int | None) -> tuple[list[list[Entry]], dict[str, str], dict[str, str]]:
+    """The shards, the metadata of each, and what the first has besides."""
+    job.check_types(_TYPE_NAMES)
+    job.check_names(lambda name: name != "__metadata__")
+    for entry in job.entries:
+        if math.prod(entry.shape) * entry.dtype.bits % 8:
+            raise job.refusal(f"{entry.name!r}, whose {entry.dtype.name} elements end inside a byte", "Pad or cast it.")
+    job.flatten()
+    job.copy_ties()
+    job.make_dense()
+    # The format allows no padding, so only the widest type first keeps every tensor aligned.
+    shards = split_into_model_shards(job.entries, max_shard_size, keep_ties=False)
+    shards = [sorted(shard, key=lambda entry: -entry.dtype.itemsize) for shard in shards]
+    metadata = job.text_metadata()
+    extra = job.extra_metadata({entry.name: A_TENSOR for shard in shards for entry in shard})
+    return shards, metadata, {EXTRA_KEY: extra.decode()} if extra else {}
+
+
+def _write_file(job: ExportJob, entries: list[Entry], metadata: dict[str, str], output: Output) -> None:
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    position = 0
+    for entry in entries:
+        offsets = (position, position := position + entry.nbytes)
+        header[entry.name] = {"dtype": _TYPE_NAMES[entry.dtype.name], "shape": entry.shape, "data_offsets": offsets}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise job.refusal(f"a header of {len(text):,} bytes", "Leave out some metadata or plain values.")
+    output.write(len(text).to_bytes(8, "little") + text)
+    for entry in entries:
+        for block in job.packed_blocks(entry):
+            output.write(block)
+
+
+def write(job: ExportJob) -> None:
+    (entries,), metadata, extra = _plan(job, None)
+    with job.output() as output:
+        _write_file(job, entries, metadata | extra, output)
+
+
+def write_folder(job: ExportJob, max_shard_size: int | None) -> None:
+    shards, metadata, extra = _plan(job, max_shard_size)
+    metadata.setdefault("format", "pt")  # transformers 4 refuses metadata that lacks it.
+
+    def write_shard(entries: list[Entry], path: str) -> None:
+        with contextlib.closing(FileOutput(path)) as output:
+            _write_file(job, entries, metadata | extra if entries is shards[0] else metadata, output)
+            output.finish(flush=False)
+
+    write_model_folder(job, SAFETENSORS_NAME, shards, write_shard)

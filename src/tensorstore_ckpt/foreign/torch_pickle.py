@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import CheckpointError, CheckpointWarning, UnsupportedError, damaged, storage_error
 from ..forks import after_fork
 from ..storage.files import File, FileCursor, cut_short
-from .foreign import library, needs_code
+from .unreadable import library, needs_code
 
 # torch keeps one allow-list for the process, so two loads must not overlap.
 _lock = threading.Lock()

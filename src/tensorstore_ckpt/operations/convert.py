@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import UsageError, check_options, warn
-from ..exporting.formats import Destination, destination_for, export
-from ..foreign.foreign_source import ForeignSource
-from ..foreign.model_files import FILES_KEY, pack_files
+from ..errors import UnsupportedError, UsageError, check_options, storage_errors, suggestion, warn
+from ..foreign.export import ExportJob
+from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN, Format
+from ..foreign.model_files import FILES_KEY, pack_files, unpack_files
+from ..foreign.source import ForeignSource
 from ..format.manifest import STEP_KEY
 from ..format.tree_json import encode_metadata
-from ..lossy.rules import RuleList, Rules
+from ..frameworks.base import Recipe
+from ..lossy.rules import RuleList, Rules, integer
 from ..lossy.source import LossySource
+from ..parallel import Workers
+from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
+from ..reading.engine import Request, read_tensors
 from ..storage import places
 from ..storage.places import StorageOptions
 from ..writing.guard import protect_source
@@ -27,6 +33,13 @@ from .rescue import without_damage
 
 # The options of `save` that only our own format has.
 _OWN_OPTIONS = ("codec", "level", "chunk_size", "base", "container")
+
+
+class _Destination(NamedTuple):
+    format: Format
+    path: str
+    is_folder: bool
+    max_shard_size: int | None
 
 
 def convert(
@@ -58,7 +71,7 @@ def convert(
     """
     check_options(options, [*(convert.__kwdefaults__ or {}), *OPTION_NAMES], "convert")
     target = places.with_options(target, storage_options)
-    destination = destination_for(target, format, options.get("container"), max_shard_size)
+    destination = _destination_for(target, format, options.get("container"), max_shard_size)
     encode_metadata(metadata)  # Refuses bad metadata before any read.
     rules, in_place = RuleList(options.get("rules", ())), False
     options["rules"] = rules.rules
@@ -81,6 +94,46 @@ def convert(
         return _export(part, destination, metadata, **options)
 
 
+def _destination_for(
+    target: Target, name: str | None, container: str | None, max_shard_size: int | None
+) -> _Destination | None:
+    """None for a checkpoint of our own."""
+    path = os.fsdecode(target) if isinstance(target, str | os.PathLike) else None
+    suffix, names = os.path.splitext(path or "")[1].lower(), tuple(WRITTEN)
+    if name is not None and container is not None:
+        raise UsageError("container= is for our own format, and format= for the others. Pass only one of them.")
+    if name is None and container is None:
+        if suffix in UNWRITTEN_SUFFIXES:
+            raise UsageError(f"Cannot write a {suffix} file. Name it *.tsckpt, or choose a format from {names}.")
+        name = SUFFIXES.get(suffix)
+    if name is not None and name not in names:
+        meant = SUFFIXES.get(f".{name}", str(name))
+        raise UsageError(f"Unknown format {name!r}. {suggestion(meant, names, f'Use one of {names}.')}")
+    format = None if name is None else WRITTEN[name]
+    if max_shard_size is not None:
+        if format is None or not format.as_model_folder or suffix in SUFFIXES:
+            raise UsageError("Shards need a folder as the target, with the format 'safetensors' or 'torch'.")
+        if (integer(max_shard_size) or 0) < 1:
+            raise UsageError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}.")
+    if format is None:
+        return None
+    if path is None:
+        raise UsageError(f"The format {name!r} is written to a path, not to a {type(target).__name__}. Pass a path.")
+    path = places.resolve(path)
+    named_folder = path.endswith(("/", os.sep)) or os.path.isdir(path)
+    if named_folder and not format.as_model_folder:
+        raise UsageError(f"The format {name!r} is one file, but {path!r} is a folder. Name a file.")
+    by_default = name == "safetensors" and suffix not in SUFFIXES
+    is_folder = named_folder or by_default or max_shard_size is not None
+    if isinstance(path, places.Url) and (is_folder or not format.streamed):
+        streamed = ", ".join(other.name for other in WRITTEN.values() if other.streamed)
+        raise UnsupportedError(
+            f"Cannot write {path!r}: only one file of {streamed} can be streamed to a store. "
+            "Convert to a local path and upload the result."
+        )
+    return _Destination(format, path, is_folder, integer(max_shard_size))
+
+
 def kept_metadata(checkpoint: Checkpoint, replacement: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
     """The metadata of a copy. A model's config and tokenizer files stay, unless `replacement` has their key."""
     source = checkpoint._source
@@ -100,23 +153,44 @@ def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
 
 def _export(
     part: Checkpoint,
-    destination: Destination,
+    destination: _Destination,
     metadata: Mapping[Any, Any],
     rules: Rules = (),
+    threads: int | None = None,
+    progress: ProgressArgument = None,
     **options: Any,
 ) -> SaveReport:
-    """The one place where a checkpoint is handed to an exporter."""
+    """The one place where a checkpoint is handed to a foreign format's writer. A foreign file has no id."""
+    start, (format, path, is_folder, max_shard_size) = time.perf_counter(), destination
     for name in _OWN_OPTIONS:
         default = getattr(SaveOptions, name)
-        value = options.pop(name, default)
+        value = options.get(name, default)
         if value is not default and not (isinstance(value, str) and value == default):
-            raise UsageError(f"{name} is an option of our own format, not of {destination.format}. Leave it out.")
+            raise UsageError(f"{name} is an option of our own format, not of {format.name}. Leave it out.")
     listed = RuleList(rules).rules
     if any(rule.codec is not None or rule.chunks is not None for rule in listed):
-        raise UsageError(f"A rule's codec and chunks are for our own format, not {destination.format}. Leave them out.")
-    with with_rules(part, listed, options.get("threads")) as view:
-        report = export(view, destination, metadata, **options)
-        return replace(report, losses=view._source.losses) if isinstance(view._source, LossySource) else report
+        raise UsageError(f"A rule's codec and chunks are for our own format, not {format.name}. Leave them out.")
+    files = unpack_files(metadata, part._source.label)
+    metadata = {key: value for key, value in metadata.items() if key != FILES_KEY}
+
+    def read_whole(recipes: Iterable[tuple[str, Recipe]]) -> dict[str, Any]:
+        return dict(read_tensors([Request(*named) for named in recipes], threads, None, "Converting"))
+
+    with (
+        with_rules(part, listed, threads) as view,
+        Workers(threads) as workers,
+        Progress(progress, "Converting") as counter,
+    ):
+        source = view._as_source()
+        job = ExportJob(source, format.name, path, metadata, files, workers, counter, read_whole)
+        with storage_errors(f"write {path!r}"):
+            if is_folder:
+                format.module.write_folder(job, max_shard_size)
+            else:
+                job.leave_out_model_files()
+                format.module.write(job)
+        report = SaveReport(None, len(job.entries), job.raw_bytes, job.stored_bytes, time.perf_counter() - start)
+        return replace(report, losses=source.losses) if isinstance(source, LossySource) else report
 
 
 def _refuse_idle_excludes(part: Checkpoint, rules: RuleList) -> None:

@@ -14,8 +14,8 @@ from ..arrays.array import Array
 from ..arrays.cast import convert
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
-from ..foreign.foreign_source import ForeignSource
 from ..foreign.model_files import FILES_KEY, unpack_files
+from ..foreign.source import ForeignSource
 from ..format.dtypes import NDArray
 from ..format.encodings import RandomKey, SparseCoo
 from ..format.tree import TensorRef, nodes, tensor_name

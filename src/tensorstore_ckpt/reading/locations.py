@@ -12,9 +12,7 @@ from typing import IO, TypeAlias
 from ..arrays.source import Source
 from ..containers.base import ContainerReader
 from ..containers.directory_reader import DirectoryReader, RemoteDirectoryReader, is_ours
-from ..containers.hdf5_io import is_hdf5
 from ..containers.hdf5_reader import open_hdf5, open_located_hdf5
-from ..containers.zip_directory import ZipDirectory
 from ..containers.zip_reader import open_located_zip, open_zip
 from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import (
@@ -26,23 +24,23 @@ from ..errors import (
     storage_errors,
     suggestion,
 )
-from ..foreign import hub, model_files, safetensors, shards
-from ..foreign.folder_files import among, in_zarr, note_folder
-from ..foreign.foreign_source import ForeignSource
-from ..foreign.zip_files import check_whole
-from ..format.index import INDEX_NAME
+from ..foreign import hub, model_files, model_index
+from ..foreign.formats import WRITTEN, format_of_file, format_of_folder
+from ..foreign.left_out import among, in_zarr, set_folder
+from ..foreign.source import ForeignSource
+from ..foreign.unreadable import unreadable
+from ..format.index import INDEX_NAME, attempt_of
 from ..format.paths import OWN_FOLDER
 from ..storage import places
 from ..storage.files import File, LocalFile, MemoryFile
 from ..storage.urls import Url
-from .rank_folders import open_rank_folder
+from .sharded_source import ShardedSource
 from .stored_source import StoredSource
 
 Location: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 # An open that meets the replacement of a directory tries the new one.
 _ATTEMPTS = 5
-_ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 
 
 def is_location(value: object) -> bool:
@@ -76,7 +74,7 @@ def open_location(location: Location) -> tuple[Source, str | bytes]:
     folder, name = os.path.split(path)
     linked = os.path.join(os.path.realpath(folder), name)
     # A link such as "latest" moves on, so it is resolved; but the shards of an index lie beside its link.
-    source.address = linked if name.endswith(shards.INDEX_SUFFIX) else os.path.realpath(path)
+    source.address = linked if name.endswith(model_index.INDEX_SUFFIX) else os.path.realpath(path)
     return source, source.address if os.path.isdir(path) else linked
 
 
@@ -97,7 +95,7 @@ def _open_hub(address: Url) -> Source:
             file = places.open_file(url)
         except MissingFileError:
             return _open_url(Url(f"{url}/", url.options))
-        if _open_located(file) or safetensors.is_safetensors(file.head()):
+        if _open_located(file) or WRITTEN["safetensors"].module.detects(file, file.head()):
             source = _open_file(file, url)
             source.address = url
             return source
@@ -107,7 +105,7 @@ def _open_hub(address: Url) -> Source:
     if weights.whole_model and isinstance(source, ForeignSource):
         source.read_model_files = partial(hub.download_model_files, weights)
     if weights.whole_model:
-        note_folder(source, Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
+        set_folder(source, Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
     return source
 
 
@@ -138,31 +136,27 @@ def _open_file(file: File, path: str | None) -> Source:
         if file.remote and (container := _open_located(file)):  # The file's start would cost another request.
             return StoredSource(container)
         head = file.head()
-        # First, because the last tensor of a safetensors file may hold any bytes, even a locator.
-        if safetensors.is_safetensors(head) and not head.startswith(LOCAL_SIGNATURE):
-            return safetensors.open_safetensors(file.label, [file])
-        if head.startswith(LOCAL_SIGNATURE):
-            try:
-                container = open_zip(file)
-            except CorruptError:
-                check_whole(file)
-                raise
-            if container:
-                return StoredSource(container)
-            if path is not None and any(name in ZipDirectory(file) for name in _ZARR_ROOTS):
-                file.close()
-                return _open_plain_zarr(file.label, path)
-        elif is_hdf5(file):
-            if container := open_hdf5(file):
-                return StoredSource(container)
-            from ..foreign.plain_hdf5 import PlainHdf5Source
-
-            return PlainHdf5Source(file)
-        from ..foreign.detection import open_foreign
-
-        return open_foreign(file, path)
+        if head.startswith(LOCAL_SIGNATURE) and (container := _open_our_zip(file)):
+            return StoredSource(container)
+        format = format_of_file(file, head)
+        if format is None:
+            raise unreadable(file)
+        if format.name == "hdf5" and (container := open_hdf5(file)):
+            return StoredSource(container)
+        source: Source = format.module.read(file, path)
+        return source
     except BaseException:
         file.close()
+        raise
+
+
+def _open_our_zip(file: File) -> ContainerReader | None:
+    try:
+        return open_zip(file)
+    except CorruptError:
+        from ..foreign.zip_files import check_whole
+
+        check_whole(file)
         raise
 
 
@@ -179,15 +173,14 @@ def _open_directory(path: str) -> Source:
     folder = places.real(path)
     if is_ours(path):
         ours = _open_our_directory(path)
-        note_folder(ours, folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
+        set_folder(ours, folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
         return ours
     names = _names_in(path)
-    if found := open_rank_folder(path, names):
-        note_folder(found, folder, _files_of(found, folder))
+    if found := _open_sharded(path, names) or ((format := format_of_folder(names)) and format.module.read_folder(path)):
+        if found.folder_left_out is None:
+            set_folder(found, folder, _files_of(found, folder))
         return found
-    if any(name in names for name in _ZARR_ROOTS):
-        return _open_plain_zarr(path, path)
-    weights = shards.pick_weights(path, names)
+    weights = model_index.pick_weights(path, names)
     if weights is None:
         raise UnsupportedError(
             f"{path!r} is a folder with no checkpoint, Zarr group or model weights. Name a file in it."
@@ -196,8 +189,18 @@ def _open_directory(path: str) -> Source:
     source = _open_file(places.open_file(weights), weights)
     if isinstance(source, ForeignSource):
         source.read_model_files = partial(model_files.read_folder, folder)
-    note_folder(source, folder, _files_of(source, folder, weights))
+    set_folder(source, folder, _files_of(source, folder, weights))
     return source
+
+
+def _open_sharded(path: str, names: list[str]) -> Source | None:
+    if INDEX_NAME in names:
+        return ShardedSource(path)
+    if any(map(attempt_of, names)):
+        raise MissingFileError(
+            f"{str(path)!r} holds only pieces of a sharded save that has not finished. Use an earlier checkpoint."
+        )
+    return None
 
 
 def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]:
@@ -205,23 +208,7 @@ def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]
 
 
 def _names_in(folder: str) -> list[str]:
-    names = places.names_in(folder, guesses=(INDEX_NAME, *_ZARR_ROOTS, *shards.USUAL_NAMES))
+    names = places.names_in(folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES))
     if not names and isinstance(folder, Url):
         raise MissingFileError(f"{folder!r} does not exist. Check the address.")
     return names
-
-
-def _open_plain_zarr(label: str, path: str) -> Source:
-    if isinstance(path, Url):
-        raise UnsupportedError(f"{label!r} is Zarr that we did not write, which is read only from a disk. Download it.")
-    from ..foreign.plain_zarr import PlainZarrSource
-
-    # Read as plain Zarr, a part of one of ours would be unchecked, and would lack the tensors that need a base.
-    folder = os.path.realpath(path)
-    while os.path.isdir(path) and (parent := os.path.dirname(folder)) != folder:
-        folder = parent
-        if not os.path.exists(os.path.join(folder, "zarr.json")):
-            break
-        if is_ours(folder):
-            raise UsageError(f"{label!r} is a part of the checkpoint {folder!r}. Open that, with prefix=.")
-    return PlainZarrSource(label, path)

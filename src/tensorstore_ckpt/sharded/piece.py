@@ -11,7 +11,7 @@ from ..arrays.array import Array, MemoryArray
 from ..arrays.deferred import DeferredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
-from ..foreign.foreign_source import StateSource
+from ..foreign.source import StateSource
 from ..format.grid import Box, box_shape, intersect, relative
 from ..format.index import piece_name
 from ..format.tiling import box_name

@@ -13,7 +13,7 @@ import msgspec
 from ..arrays.deferred import DeferredArray
 from ..arrays.source import tied_names
 from ..arrays.tensor_data import TensorData
-from ..foreign.foreign_source import StateSource
+from ..foreign.source import StateSource
 from ..format.dtypes import DTYPES
 from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape
 from ..format.index import JoinedColumns, JoinedKind

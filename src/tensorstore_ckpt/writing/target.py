@@ -10,18 +10,12 @@ from ..containers.base import ContainerWriter
 from ..containers.directory_writer import DirectoryWriter
 from ..containers.zip_writer import ZipWriter
 from ..errors import UnsupportedError, UsageError
+from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES
 from ..storage import places
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 CONTAINERS = ("file", "directory", "hdf5")
-# The suffixes of other formats: those that `convert` writes, with the format's name, and the rest.
-EXPORT_SUFFIXES = {
-    ".safetensors": "safetensors",
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
-    **{f".{name}": name for name in ("npz", "npy", "b2nd", "json", "msgpack", "onnx")},
-}
-UNWRITTEN_SUFFIXES = (".pkl", ".pickle", ".pb", ".gguf")
 
 
 def container_for(target: Target, container: str | None, write_id: str) -> ContainerWriter:
@@ -58,7 +52,7 @@ def _container_of(path: str) -> str:
         return "directory"
     if suffix in (".h5", ".hdf5"):
         return "hdf5"
-    if suffix in EXPORT_SUFFIXES or suffix in UNWRITTEN_SUFFIXES:
+    if suffix in SUFFIXES or suffix in UNWRITTEN_SUFFIXES:
         raise UsageError(
             f"{path!r} has the suffix of another format, but would hold ours. Name it *.tsckpt, or pass "
             "container='file' to keep the name. To write another library's format, save and then use `convert`."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import math
 import re
@@ -10,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ...errors import CheckpointError, CorruptError, UnsupportedError, UsageError
+from ...errors import CheckpointError, CorruptError, UnsupportedError, UsageError, suggestion
 from ...foreign.model_files import ADAPTER_CONFIG
 
 # Settings that matter only in training, or that the adapter's tensors already show.
@@ -80,17 +79,10 @@ def parse_config(text: str, label: str) -> LoraConfig:
 
 
 def _check_keys(settings: dict[str, Any], where: str) -> None:
-    used = LoraConfig.__struct_fields__
+    """A key that is switched off changes nothing, and a newer PEFT writes many such."""
+    allowed = (*LoraConfig.__struct_fields__, *_IRRELEVANT)
     for key, value in settings.items():
-        if key in used or key in _IRRELEVANT:
-            continue
-        close = (
-            []
-            if key in _VARIANTS
-            else difflib.get_close_matches(key.lower(), (*used, *_IRRELEVANT, *_VARIANTS), 1, 0.85)
-        )
-        # A newer PEFT writes keys that look like ours, but leaves them off.
-        if close and (value or close[0] not in settings):
-            raise UsageError(f"{where} has the unknown key {key!r}. Did you mean {close[0]!r}?")
-        if value:
+        if value and key not in allowed:
+            if key not in _VARIANTS and (hint := suggestion(key.lower(), (*allowed, *_VARIANTS), "")):
+                raise UsageError(f"{where} has the unknown key {key!r}. {hint} If it is a newer variant: {_USE_PEFT}")
             raise UnsupportedError(f"{where} sets {key}, a variant that we do not compute. {_USE_PEFT}")

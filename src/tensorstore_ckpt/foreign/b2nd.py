@@ -1,9 +1,11 @@
-"""Blosc2's .b2nd, which holds one array."""
+"""Blosc2's .b2nd: one array, with our extra metadata among its variable-length metadata."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, damage_errors
@@ -11,10 +13,10 @@ from ..format.dtypes import from_numpy
 from ..format.encodings import Kind
 from ..format.grid import Box
 from ..storage.files import File, cut_short
-from .foreign import library
-from .foreign_source import ForeignSource, StateSource
-from .library_array import LibraryArray
-from .notes import NOTES_KEY, with_notes
+from .export import A_TENSOR, ExportJob
+from .extra_metadata import EXTRA_KEY, with_extra_metadata
+from .source import ForeignSource, LibraryArray, StateSource
+from .unreadable import library
 
 _FRAME_LENGTH = slice(16, 24)
 # These arrays hold a recipe or an address, and their own values are blank.
@@ -24,7 +26,11 @@ _NO_VALUES = ("LazyArray", "proxy-source", "b2o")
 _blosc2_errors = partial(damage_errors, cause="blosc2 cannot read it")
 
 
-def open_b2nd(file: File) -> ForeignSource:
+def detects(file: File, head: bytes) -> bool:
+    return head.startswith(b"\x9e\xa8b2frame")
+
+
+def read(file: File, path: str | None) -> ForeignSource:
     label, promised = file.label, int.from_bytes(file.head()[_FRAME_LENGTH], "big")
     if file.size < max(promised, _FRAME_LENGTH.stop):
         raise cut_short(label, f"it has {file.size:,} bytes, fewer than its header promises")
@@ -42,11 +48,28 @@ def open_b2nd(file: File) -> ForeignSource:
         dtype = from_numpy(array.dtype)
     if dtype is None:
         raise UnsupportedError(f"{label!r} has the type {array.dtype}, which is not numeric. Convert it with blosc2.")
-    notes = metadata.pop(NOTES_KEY, None)
+    extra = metadata.pop(EXTRA_KEY, None)
 
-    def read(box: Box) -> Any:
+    def read_box(box: Box) -> Any:
         with _blosc2_errors(label):
             return array[box]
 
-    values = LibraryArray(read, tuple(array.shape), dtype, tuple(max(1, n) for n in array.chunks))
-    return with_notes(StateSource("b2nd", label, [file], TensorData(Kind("numpy"), (values,)), metadata), notes)
+    values = LibraryArray(read_box, tuple(array.shape), dtype, tuple(max(1, n) for n in array.chunks))
+    return with_extra_metadata(
+        StateSource("b2nd", label, [file], TensorData(Kind("numpy"), (values,)), metadata), extra
+    )
+
+
+def write(job: ExportJob) -> None:
+    blosc2, entry = library("blosc2", job.path), job.only_entry()
+    if len(entry.shape) > blosc2.MAX_DIM:
+        raise job.refusal(f"the {len(entry.shape)} axes of {entry.name!r}", "Choose another format.")
+    job.make_dense()
+    job.store_as_bits()
+    extra = job.extra_metadata(A_TENSOR, as_bits=True)
+    with job.output() as output:
+        # In memory, so that the write is ours and a full disk is reported as one.
+        array = blosc2.asarray(job.values(entry).view(np.dtype(entry.dtype.zarr_name)).reshape(entry.shape))
+        if extra:
+            array.vlmeta[EXTRA_KEY] = extra.decode()
+        output.write(array.to_cframe())

@@ -1,8 +1,9 @@
-"""The initializers of an ONNX model, inline or in external files."""
+"""The initializers of an ONNX model, inline or in external files. We write a model with no nodes."""
 
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from typing import Any
 
@@ -10,17 +11,26 @@ from ..arrays.packed import packed_bytes
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, CheckpointWarning, CorruptError, MissingFileError, UnsupportedError, damaged
 from ..format.dtypes import DType, from_numpy
+from ..storage.commit import remove_quietly
 from ..storage.files import File, LocalFile, cut_short
-from .foreign import library, listed
-from .foreign_source import ForeignSource, StateSource, tensor_in_file
-from .notes import NOTES_KEY, with_notes
-from .shards import check_inside
+from ..version import __version__
+from .export import A_TENSOR, ExportJob
+from .extra_metadata import EXTRA_KEY, with_extra_metadata
+from .model_index import check_inside
+from .source import ForeignSource, StateSource, tensor_in_file
+from .unreadable import library, listed
 
 # The tags that can follow ir_version, which is a model's first field.
 _SECOND_TAGS = b"\x12\x1a\x22\x28\x32\x3a\x42"
+# A Protobuf message is under 2 GiB.
+_MOST_INLINE_BYTES = 2_000_000_000
+_PAGE = 4096
+# The oldest IR version and operator set with each type, so that older runtimes load what they can.
+_USUAL_VERSIONS = (10, 21)
+_LATER_VERSIONS = {"float4_e2m1fn": (11, 23), "float8_e8m0fnu": (12, 24), "int2": (13, 25), "uint2": (13, 25)}
 
 
-def is_onnx(head: bytes) -> bool:
+def detects(file: File, head: bytes) -> bool:
     return len(head) > 2 and head[0] == 0x08 and 1 <= head[1] < 64 and head[2] in _SECOND_TAGS
 
 
@@ -95,7 +105,7 @@ def _inner_initializers(graph: Any) -> list[str]:
     return names
 
 
-def open_onnx(file: File) -> ForeignSource:
+def read(file: File, path: str | None) -> ForeignSource:
     label, onnx = file.label, library("onnx", file.label)
     model, external, state = _parse(onnx, file), _ExternalData(file), {}
     for proto in model.graph.initializer:
@@ -111,5 +121,73 @@ def open_onnx(file: File) -> ForeignSource:
         message = f"{label!r} is read without its sparse initializers and those of subgraphs: {listed(left_out)}."
         warnings.warn(message, CheckpointWarning, stacklevel=2)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    notes = metadata.pop(NOTES_KEY, None)
-    return with_notes(StateSource("onnx", label, [file, *external.files.values()], state, metadata), notes)
+    extra = metadata.pop(EXTRA_KEY, None)
+    return with_extra_metadata(StateSource("onnx", label, [file, *external.files.values()], state, metadata), extra)
+
+
+def _type_codes(onnx: Any) -> dict[str, int]:
+    codes = onnx.helper.get_all_tensor_dtypes()
+    dtypes = {code: from_numpy(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in codes}
+    return {dtype.name: code for code, dtype in dtypes.items() if dtype is not None and dtype.bits != 6}
+
+
+def _model_without_values(onnx: Any, job: ExportJob) -> Any:
+    codes = _type_codes(onnx)
+    job.check_types(codes)
+    job.check_names(lambda name: bool(name) or len(job.entries) == 1)
+    job.copy_ties()
+    job.make_dense()
+    versions = [_LATER_VERSIONS.get(entry.dtype.name, _USUAL_VERSIONS) for entry in job.entries]
+    ir_version, opset = max(versions, default=_USUAL_VERSIONS)
+    model = onnx.ModelProto(ir_version=ir_version, producer_name=EXTRA_KEY, producer_version=__version__)
+    model.opset_import.add(domain="", version=opset)
+    model.graph.name = "weights"
+    named = {entry.name or "tensor": entry for entry in job.entries}
+    for name, entry in named.items():
+        model.graph.initializer.add(name=name, dims=entry.shape, data_type=codes[entry.dtype.name])
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, codes[entry.dtype.name], entry.shape))
+    metadata = job.text_metadata()
+    if extra := job.extra_metadata({name: A_TENSOR for name, entry in named.items()}):
+        metadata[EXTRA_KEY] = extra.decode()
+    onnx.helper.set_model_props(model, metadata)
+    return model
+
+
+def _write_external_data(onnx: Any, job: ExportJob, model: Any, path: str) -> None:
+    with job.staged(path) as staged:
+        output = staged.create()
+        for proto, entry in zip(model.graph.initializer, job.entries, strict=True):
+            if not entry.nbytes:  # ONNX reads a length of 0 as the rest of the file.
+                proto.raw_data = b""
+                continue
+            output.write(bytes(-output.position % _PAGE))  # So that a runtime can map it.
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in (
+                ("location", os.path.basename(path)),
+                ("offset", output.position),
+                ("length", entry.nbytes),
+            ):
+                proto.external_data.add(key=key, value=str(value))
+            for block in job.packed_blocks(entry):
+                output.write(block)
+
+
+def write(job: ExportJob) -> None:
+    onnx = library("onnx", job.path)
+    model = _model_without_values(onnx, job)
+    folder, name = os.path.split(os.path.realpath(job.path))
+    # A new name, so that the model that is being replaced keeps its own data until the last step.
+    data_path = os.path.join(folder, f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:100]}.{job.write_id[:12]}.data")
+    with job.staged() as staged:
+        try:
+            if model.ByteSize() + sum(entry.nbytes + 16 for entry in job.entries) > _MOST_INLINE_BYTES:
+                _write_external_data(onnx, job, model, data_path)
+            else:
+                for proto, entry in zip(model.graph.initializer, job.entries, strict=True):
+                    proto.raw_data = b"".join(block.data for block in job.packed_blocks(entry))
+            output = staged.create()
+            output.write(model.SerializeToString())
+            output.drain()
+        except BaseException:
+            remove_quietly(data_path)
+            raise

@@ -1,4 +1,4 @@
-"""Our notes in a foreign file: JSON with what its format has no place for, so that a state returns whole."""
+"""Our extra metadata in a foreign file: JSON with what its format has no place for, so that a state returns whole."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from ..format.grid import Box, Grid
 from ..format.tree import tensor_name, tensor_refs
 from ..format.tree_json import decode_metadata, decode_tree
 from ..frameworks.numpy_arrays import dense_tensor
-from .foreign_source import ForeignSource
+from .source import ForeignSource
 
-NOTES_KEY = "tensorstore_ckpt"
+EXTRA_KEY = "tensorstore_ckpt"
 VERSION = 1
 
 
-class TensorNote(msgspec.Struct, omit_defaults=True):
+class TensorExtra(msgspec.Struct, omit_defaults=True):
     framework: FrameworkName = "numpy"
     key: RandomKey | None = None
     # The true type, where the file holds its bits as unsigned integers.
@@ -38,12 +38,12 @@ class TensorNote(msgspec.Struct, omit_defaults=True):
         return data._replace(kind=Kind(self.framework, data.kind.encoding))
 
 
-class Notes(msgspec.Struct):
+class ExtraMetadata(msgspec.Struct):
     version: int
     # Trees as in a manifest. `tensors` has an entry for each "$tensor" index.
     tree: msgspec.Raw
     metadata: msgspec.Raw
-    tensors: list[TensorNote]
+    tensors: list[TensorExtra]
 
 
 class _Retyped(Array):
@@ -57,17 +57,19 @@ class _Retyped(Array):
         return _Retyped(self._bits.prepared(grid), self.dtype)
 
 
-class _NotedSource(ForeignSource):
-    def __init__(self, inner: ForeignSource, notes: Notes, places: dict[str, int], metadata: dict[Any, Any]) -> None:
+class _CompletedSource(ForeignSource):
+    def __init__(
+        self, inner: ForeignSource, extra: ExtraMetadata, inner_indexes: dict[str, int], metadata: dict[Any, Any]
+    ) -> None:
         super().__init__(inner.format, inner.label, inner.files, metadata)
-        self.names = list(places)
-        self._inner, self._notes, self._places = inner, notes, list(places.values())
+        self.names = list(inner_indexes)
+        self._inner, self._extra, self._inner_indexes = inner, extra, list(inner_indexes.values())
 
     def tensor(self, index: int) -> TensorData:
-        return self._notes.tensors[index].applied(self._inner.tensor(self._places[index]))
+        return self._extra.tensors[index].applied(self._inner.tensor(self._inner_indexes[index]))
 
     def tree(self) -> Any:
-        return decode_tree(self._notes.tree, len(self.names), self.label)
+        return decode_tree(self._extra.tree, len(self.names), self.label)
 
     def close(self) -> None:
         self._inner.close()
@@ -78,27 +80,27 @@ def check_version(version: object, label: str) -> None:
         raise UnsupportedError(f"{label!r} was written by a later release ({version!r}). Upgrade tensorstore_ckpt.")
 
 
-def with_notes(source: ForeignSource, text: str | bytes | None) -> ForeignSource:
-    """The source as its notes describe it. Another tool may have changed its tensors and kept the notes."""
+def with_extra_metadata(source: ForeignSource, text: str | bytes | None) -> ForeignSource:
+    """The source as its extra metadata describes it. Another tool may have changed the tensors and kept that."""
     if text is None:
         return source
     label = source.label
     try:
         check_version(msgspec.json.decode(text, type=dict[str, Any]).get("version"), label)
-        notes = msgspec.json.decode(text, type=Notes)
+        extra = msgspec.json.decode(text, type=ExtraMetadata)
     except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
-        raise damaged(label, f"its {NOTES_KEY} notes are invalid ({error})") from None
-    refs = list(tensor_refs(decode_tree(notes.tree, len(notes.tensors), label)))
-    metadata = decode_metadata(notes.metadata, label)
-    if [ref.index for _, ref in refs] != list(range(len(notes.tensors))):
-        raise damaged(label, f"its {NOTES_KEY} notes do not fit together")
+        raise damaged(label, f"its {EXTRA_KEY} notes are invalid ({error})") from None
+    refs = list(tensor_refs(decode_tree(extra.tree, len(extra.tensors), label)))
+    metadata = decode_metadata(extra.metadata, label)
+    if [ref.index for _, ref in refs] != list(range(len(extra.tensors))):
+        raise damaged(label, f"its {EXTRA_KEY} notes do not fit together")
     names = [tensor_name(keys) for keys, _ in refs]
     if len(names) == len(source.names) == 1 and "" in (names[0], source.names[0]):  # A format may need no name, or one.
-        places = {names[0]: 0}
+        inner_indexes = {names[0]: 0}
     elif sorted(names) == sorted(source.names):
-        places = {name: source.indexes[name] for name in names}
+        inner_indexes = {name: source.indexes[name] for name in names}
     else:
-        message = f"{label!r} no longer has the tensors that its {NOTES_KEY} notes list, so it is read without them."
+        message = f"{label!r} no longer has the tensors that its {EXTRA_KEY} notes list, so it is read without them."
         warnings.warn(message, CheckpointWarning, stacklevel=2)
         return source
-    return _NotedSource(source, notes, places, source.metadata() | metadata)
+    return _CompletedSource(source, extra, inner_indexes, source.metadata() | metadata)

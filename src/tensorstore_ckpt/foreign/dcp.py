@@ -1,41 +1,154 @@
-"""A checkpoint in the format of torch.distributed.checkpoint, as whole tensors."""
+"""A folder of torch.distributed.checkpoint, read as whole tensors."""
 
 from __future__ import annotations
 
+import io
 import math
+import pickle
+import re
 import sys
 import warnings
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import ZIP_STORED, ZipFile
 
 from ..arrays.array import Array, part
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
 from ..containers.zip_directory import ZipDirectory
-from ..errors import CheckpointWarning, damaged
-from ..format.dtypes import DType, NDArray
+from ..errors import CheckpointError, CheckpointWarning, MissingFileError, UnsupportedError, damaged
+from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind
 from ..format.grid import Box, Grid, Shape, box_shape, intersect, relative, row_grid
-from ..format.limits import MAX_NESTING
+from ..format.limits import MAX_MANIFEST_BYTES, MAX_NESTING, within_limits
 from ..format.tiling import MAX_BOXES, overlapping_cells
 from ..format.tree import location, tensor_name
 from ..frameworks.registry import framework_named
 from ..storage import places
 from ..storage.file_pool import open_piece_file
 from ..storage.files import File, FileCursor, closed_error, cut_short, replaced
-from .dcp_metadata import METADATA_NAME, Span, TensorItem, read_metadata
-from .foreign import NeedsCodeError, listed
-from .foreign_source import StateSource
-from .torch_files import storable
+from .source import StateSource
+from .torch import storable
 from .torch_pickle import load_weights
+from .unreadable import NeedsCodeError, listed, needs_code
 
+_METADATA_NAME = ".metadata"
+
+_DCP = "torch.distributed.checkpoint"
+_RECORDS = {
+    f"{_DCP}.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+    },
+    f"{_DCP}.filesystem": {"_StorageInfo"},
+    "torch.distributed._shard.sharded_tensor.metadata": {"TensorProperties", "MEM_FORMAT_ENCODING"},
+    "torch.serialization": {"_get_layout"},
+    **{module: {"PosixPath", "WindowsPath"} for module in ("pathlib", "pathlib._local")},
+}
 # The shards that torch had to load are kept for this many tensors, since threads read ahead into the next one.
 _TENSORS_KEPT = 2
 
 
+class _Span(NamedTuple):
+    """Where an item lies. Each is the output of one `torch.save`."""
+
+    file: str
+    offset: int
+    length: int
+
+
+class _TensorItem(NamedTuple):
+    dtype: DType
+    shape: Shape
+    shards: list[tuple[Box, _Span]]
+
+
+class _Record:
+    state: Any = None
+
+    def __init__(self, *ignored: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """The metadata is a pickle, so every name in it leads to an inert record."""
+
+    label: str
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _RECORDS.get(module, ()):
+            return type(name, (_Record,), {})  # A new class, since a pickle can set attributes on what it names.
+        if module == "torch" and (name == "Size" or name in DTYPES):
+            return tuple if name == "Size" else name
+        remedy = "If you trust it, load it with torch.distributed.checkpoint and save the state with tensorstore_ckpt."
+        raise needs_code(self.label, f"{module}.{name}", remedy)
+
+
+def _read_metadata(file: File) -> list[tuple[tuple[str | int, ...], _TensorItem | _Span]]:
+    """Each item with the keys that lead to it. A bare span holds a value that is not a tensor."""
+    if file.size > MAX_MANIFEST_BYTES:
+        raise UnsupportedError(f"{file.label!r} exceeds 1 GiB. It is probably not a checkpoint's metadata.")
+    unpickler = _Unpickler(io.BytesIO(file.read(0, file.size).data))
+    unpickler.label = file.label
+    try:
+        return _items(unpickler.load().state, file.label)
+    except CheckpointError:
+        raise
+    except Exception as error:  # Unpickling damaged bytes can raise anything.
+        raise damaged(file.label, f"it is not the metadata of a checkpoint ({error!r:.200})") from None
+
+
+def _items(metadata: dict[str, Any], label: str) -> list[tuple[tuple[str | int, ...], _TensorItem | _Span]]:
+    spans = {
+        (index.state["fqn"], index.state.get("offset")): _span(info.state, label)
+        for index, info in metadata["storage_data"].items()
+    }
+    nesting = metadata.get("planner_data")
+    items: list[tuple[tuple[str | int, ...], _TensorItem | _Span]] = []
+    for name, entry in metadata["state_dict_metadata"].items():
+        keys = tuple(nesting.get(name, [name]) if isinstance(nesting, dict) else [name])
+        if not keys or not all(type(key) in (str, int) for key in keys):
+            raise ValueError(f"the keys of {name!r}")
+        is_tensor = type(entry).__name__ == "TensorStorageMetadata"
+        items.append((keys, _tensor(name, entry.state, spans) if is_tensor else spans[name, None]))
+    return items
+
+
+def _tensor(name: str, entry: dict[str, Any], spans: dict[Any, _Span]) -> _TensorItem:
+    shape, shards = _counts(entry["size"]), []
+    for chunk in entry["chunks"]:
+        offsets, sizes = _counts(chunk.state["offsets"]), _counts(chunk.state["sizes"])
+        if 0 not in sizes:
+            box = tuple([slice(at, at + size) for at, size, _ in zip(offsets, sizes, shape, strict=True)])
+            shards.append((box, spans[name, offsets]))
+    if not within_limits(shape):
+        raise ValueError(f"the shape of {name!r}")
+    return _TensorItem(DTYPES[entry["properties"].state[0]], shape, shards)
+
+
+def _counts(values: Any) -> tuple[int, ...]:
+    if not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("a size that is no count")
+    return tuple(values)
+
+
+def _span(info: dict[str, Any], label: str) -> _Span:
+    if info.get("transform_descriptors"):
+        raise UnsupportedError(
+            f"{label!r} was written with the extensions {info['transform_descriptors']!r:.100}, which we do not read. "
+            "Load it with torch.distributed.checkpoint and save the state with tensorstore_ckpt."
+        )
+    if not re.fullmatch(r"\w[\w.-]*", info["relative_path"]):
+        raise damaged(label, f"it names the file {info['relative_path']!r}, which is not in its folder")
+    return _Span(info["relative_path"], *_counts((info["offset"], info["length"])))
+
+
 class _Window(File):
-    def __init__(self, file: File, span: Span) -> None:
+    def __init__(self, file: File, span: _Span) -> None:
         if span.offset + span.length > file.size:
             raise cut_short(file.label, f"it has {file.size:,} bytes, but needs {span.offset + span.length:,}")
         self.label, self.size = file.label, span.length
@@ -59,7 +172,7 @@ class _Items:
         self.folder, self.label = folder, metadata.label
         self._version = metadata.version
         self._files: dict[str, File] = {}
-        self._loaded: tuple[tuple[object, dict[Span, Array]], ...] = ()
+        self._loaded: tuple[tuple[object, dict[_Span, Array]], ...] = ()
         self._closed = False
 
     def file(self, name: str) -> File:
@@ -68,15 +181,15 @@ class _Items:
         if name not in self._files:
             missing = partial(damaged, self.label, f"the file {name!r} is missing")
             file = open_piece_file(places.join(self.folder, name), missing)
-            if places.open_file(places.join(self.folder, METADATA_NAME)).version != self._version:
+            if places.open_file(places.join(self.folder, _METADATA_NAME)).version != self._version:
                 raise replaced(self.label)
             self._files[name] = file
         return self._files[name]
 
-    def window(self, span: Span) -> File:
+    def window(self, span: _Span) -> File:
         return _Window(self.file(span.file), span)
 
-    def in_place(self, span: Span, shape: Shape, dtype: DType) -> Array | None:
+    def as_range(self, span: _Span, shape: Shape, dtype: DType) -> Array | None:
         """A shard as a range of its file, if its values lie there in C order."""
         window = self.window(span)
         tensor = self._checked(load_weights(window, False, "meta"), shape, dtype)
@@ -90,7 +203,7 @@ class _Items:
             return None
         return FileArray(window, directory.locate(records[0].filename)[1], shape, dtype)
 
-    def loaded(self, owner: object, span: Span, shape: Shape, dtype: DType) -> Array:
+    def loaded(self, owner: object, span: _Span, shape: Shape, dtype: DType) -> Array:
         shards = dict(self._loaded).get(owner)
         if shards is None:
             shards = {}
@@ -113,10 +226,10 @@ class _Items:
 
 
 class _ShardedArray(Array):
-    def __init__(self, name: str, item: TensorItem, items: _Items) -> None:
+    def __init__(self, name: str, item: _TensorItem, items: _Items) -> None:
         self.dtype, self.grid = item.dtype, row_grid(item.shape, item.dtype.itemsize)
         self._shards, self._items = item.shards, items
-        self._in_place: dict[int, Array | None] = {}
+        self._as_range: dict[int, Array | None] = {}
         self._edges = [
             sorted({0, length, *(edge for box, _ in item.shards for edge in (box[axis].start, box[axis].stop))})
             for axis, length in enumerate(item.shape)
@@ -133,9 +246,9 @@ class _ShardedArray(Array):
     def read_box(self, box: Box, out: NDArray) -> None:
         for number in {self._owners[cell] for cell in overlapping_cells(self._edges, box)} if out.size else ():
             held, span = self._shards[number]
-            if number not in self._in_place:
-                self._in_place[number] = self._items.in_place(span, box_shape(held), self.dtype)
-            array = self._in_place[number] or self._items.loaded(self, span, box_shape(held), self.dtype)
+            if number not in self._as_range:
+                self._as_range[number] = self._items.as_range(span, box_shape(held), self.dtype)
+            array = self._as_range[number] or self._items.loaded(self, span, box_shape(held), self.dtype)
             common = intersect(box, held)
             array.read_box(relative(common, held), part(out, relative(common, box)))
 
@@ -143,17 +256,15 @@ class _ShardedArray(Array):
         return self if grid.contiguous else super().prepared(grid)
 
 
-class DcpSource(StateSource):
-    def __init__(self, path: str) -> None:
-        folder = places.real(path)
-        metadata = places.open_file(places.join(folder, METADATA_NAME))
-        self._items = _Items(folder, metadata)
+class _DcpSource(StateSource):
+    def __init__(self, path: str, metadata: File) -> None:
+        self._items = _Items(places.real(path), metadata)
         self._file_names: set[str] = set()
         state: dict[Any, Any] = {}
         as_text: list[str] = []
         left_out: list[str] = []
-        for keys, item in read_metadata(metadata):
-            if isinstance(item, TensorItem):
+        for keys, item in _read_metadata(metadata):
+            if isinstance(item, _TensorItem):
                 self._file_names.update(span.file for _, span in item.shards)
                 value = TensorData(Kind("torch"), (_ShardedArray(tensor_name(keys), item, self._items),))
             else:
@@ -174,7 +285,7 @@ class DcpSource(StateSource):
 
     def paths(self) -> set[str]:
         folder = self._items.folder
-        return {folder, *(places.join(folder, name) for name in (METADATA_NAME, *self._file_names))}
+        return {folder, *(places.join(folder, name) for name in (_METADATA_NAME, *self._file_names))}
 
     def stored_bytes(self) -> int:
         return super().stored_bytes() + sum(self._items.file(name).size for name in self._file_names)
@@ -182,6 +293,21 @@ class DcpSource(StateSource):
     def close(self) -> None:
         self._items.close()
         super().close()
+
+
+def detects_folder(names: Collection[str]) -> bool:
+    return any(name.endswith(".distcp") for name in names)
+
+
+def read_folder(path: str) -> StateSource:
+    try:
+        metadata = places.open_file(places.join(places.real(path), _METADATA_NAME))
+    except MissingFileError:
+        raise UnsupportedError(
+            f"{str(path)!r} has files of torch.distributed.checkpoint, but no {_METADATA_NAME!r}. Its save did not "
+            "finish, a copy left that hidden file out, or it was saved with use_collectives=False."
+        ) from None
+    return _DcpSource(path, metadata)
 
 
 class _Branch(dict[Any, Any]):
@@ -204,5 +330,5 @@ def _with_lists(branch: dict[Any, Any]) -> Any:
     """DCP turns every key of a mapping into a string, so integers are positions. It drops an empty dict."""
     items = {key: _with_lists(child) if isinstance(child, _Branch) else child for key, child in branch.items()}
     if items and all(type(key) is int and 0 <= key < MAX_BOXES for key in items):
-        return [items.get(place) for place in range(max(items) + 1)]
+        return [items.get(number) for number in range(max(items) + 1)]
     return items

@@ -4,23 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-import zarr
-
 from ..containers.base import ATTRIBUTE, lost_manifest
-from ..containers.directory_reader import files_under
-from ..errors import CheckpointError, UnsupportedError, damaged, restating, storage_error
+from ..containers.directory_reader import files_under, is_ours
+from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_records import LOCAL_SIGNATURE
+from ..errors import CheckpointError, UnsupportedError, UsageError, damaged, restating, storage_error
 from ..forks import Process
 from ..format.grid import Box
-from ..storage.files import closed_error, replaced
+from ..storage.files import File, closed_error, replaced
 from ..storage.places import version_of
-from .folder_files import in_zarr, note_folder
-from .library_array import GroupSource
+from ..storage.urls import Url
+from .left_out import in_zarr, set_folder
+from .source import GroupSource
+from .unreadable import unreadable
 
+_ROOT_NAMES = ("zarr.json", ".zgroup", ".zarray")
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
+
+
+def detects(file: File, head: bytes) -> bool:
+    if not head.startswith(LOCAL_SIGNATURE):
+        return False
+    directory = ZipDirectory(file)
+    return any(name in directory for name in _ROOT_NAMES)
+
+
+def read(file: File, path: str | None) -> GroupSource:
+    if path is None:
+        raise unreadable(file)
+    file.close()
+    return _ZarrSource(file.label, path)
+
+
+def detects_folder(names: Collection[str]) -> bool:
+    return any(name in names for name in _ROOT_NAMES)
+
+
+def read_folder(path: str) -> GroupSource:
+    # Read as plain Zarr, a part of one of ours would be unchecked, and would lack the tensors that need a base.
+    folder = os.path.realpath(path)
+    while os.path.isdir(path) and (parent := os.path.dirname(folder)) != folder:
+        folder = parent
+        if not os.path.exists(os.path.join(folder, "zarr.json")):
+            break
+        if is_ours(folder):
+            raise UsageError(f"{path!r} is a part of the checkpoint {folder!r}. Open that, with prefix=.")
+    return _ZarrSource(path, path)
 
 
 def _zarr_errors(label: str) -> contextlib.AbstractContextManager[None]:
@@ -32,7 +65,7 @@ def _zarr_errors(label: str) -> contextlib.AbstractContextManager[None]:
     return restating(restate)
 
 
-class _Store:
+class _ZarrStore:
     """zarr-python takes a missing chunk for zeros. So after each read we check that the array is still the same one."""
 
     def __init__(self, label: str, path: str) -> None:
@@ -43,6 +76,8 @@ class _Store:
         self._open()
 
     def _open(self) -> None:
+        import zarr
+
         self.opened = (zarr.storage.ZipStore if self._is_zip else zarr.storage.LocalStore)(self._path, read_only=True)
         self._process = Process()
         self._arrays: dict[str, Any] = {}
@@ -55,6 +90,8 @@ class _Store:
         return partial(self._read, name, marker, version_of(marker))
 
     def _read(self, name: str, marker: str, version: object, box: Box) -> Any:
+        import zarr
+
         if self._closed:
             raise closed_error(self._label)
         try:
@@ -74,15 +111,21 @@ class _Store:
             self.opened.close()
 
 
-class PlainZarrSource(GroupSource):
+class _ZarrSource(GroupSource):
     format = "plain zarr"
 
     def __init__(self, label: str, path: str) -> None:
+        if isinstance(path, Url):
+            raise UnsupportedError(
+                f"{label!r} is Zarr that we did not write, which is read only from a disk. Download it."
+            )
+        import zarr
+
         super().__init__(label)
         self._path = os.path.realpath(path)
         self.version = version_of(path)
         with _zarr_errors(label):
-            self._store = _Store(label, self._path)
+            self._store = _ZarrStore(label, self._path)
             try:
                 root = zarr.open(self._store.opened, mode="r")
                 if "manifest" in _our_attribute(root):
@@ -92,11 +135,13 @@ class PlainZarrSource(GroupSource):
                 self.close()
                 raise
         if os.path.isdir(self._path):
-            note_folder(self, self._path, in_zarr(self._store.array_paths))
+            set_folder(self, self._path, in_zarr(self._store.array_paths))
         self._warn_of_left_out()
 
     def _node(self, node: Any, name: str) -> Any:
-        self._note_attributes(name, dict(node.attrs))
+        import zarr
+
+        self._add_attributes(name, dict(node.attrs))
         if isinstance(node, zarr.Group):
             members = sorted(node.members(), key=lambda member: member[0])
             branch = {key: self._node(child, f"{name}/{key}" if name else key) for key, child in members}

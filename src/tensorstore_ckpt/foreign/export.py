@@ -3,52 +3,55 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ..arrays.packed import pack, packed_bytes
-from ..arrays.source import originals
+from ..arrays.source import Source, originals
+from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointWarning, UnsupportedError
-from ..foreign.foreign import listed
-from ..foreign.model_files import FILES_KEY, unpack_files
-from ..foreign.notes import NOTES_KEY, VERSION, Notes, TensorNote
 from ..format.dtypes import DType, NDArray, as_bytes
 from ..format.encodings import RandomKey, SparseCoo
 from ..format.grid import Shape, row_grid
-from ..format.tree import leaves, location, tensor_name
-from ..format.tree_json import encode_metadata, encoded
+from ..format.tree import TensorRef, leaves, location, replace_refs, tensor_name, tensor_refs
+from ..format.tree_json import TreeEncoder, encode_metadata, encoded
+from ..frameworks.base import Recipe
 from ..parallel import Workers
 from ..progress import Progress
-from ..reading.checkpoint import Checkpoint
-from ..reading.live import LiveSource
-from ..reading.tensor import Tensor
 from ..storage import places
 from ..storage.commit import StagedFile
 from ..storage.outputs import Output
+from .extra_metadata import EXTRA_KEY, VERSION, ExtraMetadata, TensorExtra
+from .unreadable import listed
+
+# Any tensor, in a tree of which only the form matters.
+A_TENSOR = TensorRef(0)
 
 
 class Entry(NamedTuple):
     name: str
-    tensor: Tensor
+    data: TensorData
     shape: Shape
     dtype: DType
-    # The place of the first entry that is the same tensor, if that is another one.
+    # The index of the first entry that is the same tensor, if that is another one.
     tied_to: int | None
 
     @property
     def nbytes(self) -> int:
         return packed_bytes(self.shape, self.dtype.bits)
 
-    def note(self, as_bits: bool = False) -> TensorNote:
-        kind = self.tensor._data.kind
+    def extra(self, as_bits: bool = False) -> TensorExtra:
+        kind = self.data.kind
         key = kind.encoding if isinstance(kind.encoding, RandomKey) else None
-        return TensorNote(kind.framework, key, self.dtype.name if as_bits and not self.dtype.standard else None)
+        return TensorExtra(kind.framework, key, self.dtype.name if as_bits and not self.dtype.standard else None)
 
 
 def is_text(value: object) -> bool:
@@ -56,27 +59,39 @@ def is_text(value: object) -> bool:
     return type(value) is str and not any("\ud800" <= letter <= "\udfff" for letter in value)
 
 
-class Job:
+def _node(tree: Any) -> msgspec.Raw:
+    """A tree as in a manifest, with its tensors numbered in order."""
+    numbers = count()
+    return encoded(TreeEncoder("state", lambda _, v: next(numbers) if isinstance(v, TensorRef) else None).encode(tree))
+
+
+class ExportJob:
+    """`read_whole` reads named tensors as a load does, for a library that takes them all at once."""
+
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        source: Source,
         format: str,
         path: str,
         metadata: Mapping[Any, Any],
+        model_files: dict[str, bytes],
         workers: Workers,
         progress: Progress,
+        read_whole: Callable[[Iterable[tuple[str, Recipe]]], dict[str, Any]],
     ) -> None:
-        self.checkpoint, self.format, self.path, self.metadata = checkpoint, format, path, dict(metadata)
-        self.workers, self.progress = workers, progress
+        self.format, self.path, self.metadata, self.model_files = format, path, dict(metadata), model_files
+        self.workers, self.progress, self.read_whole = workers, progress, read_whole
         self.write_id = os.urandom(16).hex()
-        self.tree = checkpoint.tree
-        state = LiveSource(self.tree)
-        self.node = encoded(state.node)
-        tied_to = originals(enumerate(tensor._data for tensor in state.owners))
+        tree = source.tree()
+        tensors = [(tensor_name(keys), source.tensor(ref.index)) for keys, ref in tensor_refs(tree)]
+        tied_to = originals(enumerate(data for _, data in tensors))
         self.entries = [
-            Entry(name, tensor, tensor.shape, tensor._data.dtype, tied_to.get(place))
-            for place, (name, tensor) in enumerate(zip(state.names, state.owners, strict=True))
+            Entry(name, data, data.shape, data.dtype, tied_to.get(i)) for i, (name, data) in enumerate(tensors)
         ]
+        # Its references are to the entries.
+        numbers = count()
+        self.tree = replace_refs(tree, lambda keys, ref: TensorRef(next(numbers)))
+        self.node = _node(self.tree)
         self.raw_bytes = progress.total = sum(entry.nbytes for entry in self.entries if entry.tied_to is None)
         self.stored_bytes = 0
         self._changes: list[str] = []
@@ -115,7 +130,7 @@ class Job:
             self.progress.total = sum(entry.nbytes for entry in self.entries)
 
     def make_dense(self) -> None:
-        if sparse := [e.name for e in self.entries if isinstance(e.tensor._data.kind.encoding, SparseCoo)]:
+        if sparse := [e.name for e in self.entries if isinstance(e.data.kind.encoding, SparseCoo)]:
             self.warn(f"each sparse tensor becomes a dense one: {listed(sparse)}")
 
     def store_as_bits(self) -> None:
@@ -123,24 +138,19 @@ class Job:
             self.warn(f"other readers see unsigned integers with the bits of {listed(narrow)}")
 
     def not_flat(self) -> list[str]:
-        """The places that keep the state from being a mapping of names to tensors."""
+        """The locations that keep the state from being a mapping of names to tensors."""
         if not isinstance(self.tree, dict):
             return ["state"]
-        flat = {key for key, value in self.tree.items() if isinstance(key, str) and isinstance(value, Tensor)}
+        flat = {key for key, value in self.tree.items() if isinstance(key, str) and isinstance(value, TensorRef)}
         return [location("state", (key,)) for key in self.tree if key not in flat]
 
     def flatten(self) -> None:
-        if places := self.not_flat():
-            self.warn(f"other readers see only tensors, named by their keys joined with '/', for {listed(places)}")
-
-    def take_model_files(self) -> dict[str, bytes]:
-        files = unpack_files(self.metadata, self.checkpoint._source.label)
-        self.metadata.pop(FILES_KEY, None)
-        return files
+        if locations := self.not_flat():
+            self.warn(f"other readers see only tensors, named by their keys joined with '/', for {listed(locations)}")
 
     def leave_out_model_files(self) -> None:
-        if files := self.take_model_files():
-            names = ", ".join(map(repr, files))
+        if self.model_files:
+            names = ", ".join(map(repr, self.model_files))
             self.warn(f"there is no place for {names}; a folder with format='safetensors' keeps them")
 
     def leave_out_metadata(self) -> None:
@@ -148,24 +158,23 @@ class Job:
             self.warn(f"there is no place for the metadata {listed(keys)}")
 
     def text_metadata(self) -> dict[str, str]:
-        """Take out the entries that a map of strings can hold. The others are left for the notes."""
-        keys = [key for key, value in self.metadata.items() if is_text(key) and is_text(value) and key != NOTES_KEY]
+        """Take out the entries that a map of strings can hold. The others are left for the extra metadata."""
+        keys = [key for key, value in self.metadata.items() if is_text(key) and is_text(value) and key != EXTRA_KEY]
         return {key: self.metadata.pop(key) for key in keys}
 
-    def notes(self, plain_reading: Any, as_bits: bool = False) -> bytes | None:
-        """None if nothing would be lost without them, when the file reads as the tree `plain_reading`."""
-        tensors = [entry.note(as_bits) for entry in self.entries]
-        same_tree = encoded(LiveSource(plain_reading).node) == self.node
-        if same_tree and not self.metadata and all(note == TensorNote() for note in tensors):
+    def extra_metadata(self, plain_reading: Any, as_bits: bool = False) -> bytes | None:
+        """None if nothing would be lost without it, when the file reads as the tree `plain_reading`."""
+        tensors = [entry.extra(as_bits) for entry in self.entries]
+        if _node(plain_reading) == self.node and not self.metadata and all(extra == TensorExtra() for extra in tensors):
             return None
-        return msgspec.json.encode(Notes(VERSION, self.node, encode_metadata(self.metadata), tensors))
+        return msgspec.json.encode(ExtraMetadata(VERSION, self.node, encode_metadata(self.metadata), tensors))
 
     def plain_values(self) -> list[str]:
-        return [tensor_name(keys) for keys, leaf in leaves(self.tree) if not isinstance(leaf, Tensor)]
+        return [tensor_name(keys) for keys, leaf in leaves(self.tree) if not isinstance(leaf, TensorRef)]
 
     def blocks(self, entry: Entry) -> Iterator[NDArray]:
         """Flat runs of carriers, which laid end to end are the tensor in C order."""
-        array = entry.tensor._data.dense()
+        array = entry.data.dense()
         grid = array.grid if array.grid.contiguous else row_grid(array.shape, array.dtype.itemsize)
         array = array.prepared(grid)
         jobs = ((partial(array.values, grid.box(index)), array.chunk_bytes) for index in range(grid.count))
@@ -175,7 +184,7 @@ class Job:
 
     def values(self, entry: Entry) -> NDArray:
         """The whole tensor, as flat carriers."""
-        values, filled = np.empty(entry.tensor.size, entry.dtype.carrier), 0
+        values, filled = np.empty(math.prod(entry.shape), entry.dtype.carrier), 0
         for block in self.blocks(entry):
             values[filled : filled + block.size] = block
             filled += block.size

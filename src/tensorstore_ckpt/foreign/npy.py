@@ -1,36 +1,27 @@
-"""NumPy's .npy and .npz. NumPy parses each header; the values are read by range, and nothing is unpickled."""
+"""NumPy's .npy: one array. NumPy parses the header; the values are read by range, and nothing is unpickled."""
 
 from __future__ import annotations
 
 import io
 import math
 import sys
-import zlib
 from collections.abc import Callable
 from typing import Any
-from zipfile import ZipFile
 
 import numpy as np
 
 from ..arrays.array import Array
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..containers.zip_directory import ZipDirectory
 from ..errors import UnsupportedError, damaged
-from ..format.dtypes import NDArray, from_numpy
+from ..format.dtypes import DTYPES, NDArray, as_bytes, from_numpy
 from ..format.encodings import Kind
 from ..format.grid import Box, Grid
 from ..format.limits import MAX_AXES, within_limits
-from ..storage.files import File, FileCursor, cut_short
-from .foreign import MOST_STRINGS
-from .foreign_source import ForeignSource, StateSource
-from .notes import NOTES_KEY, with_notes
-
-# The notes lie in the archive's comment, where `numpy.load` does not list them, unless they are too long for it.
-COMMENT_PREFIX = f"{NOTES_KEY}:".encode()
-NOTES_ENTRY = f"__{NOTES_KEY}__.json"
-
-_STEP_BYTES = 1 << 20
+from ..storage.files import File, cut_short
+from .export import Entry, ExportJob
+from .source import ForeignSource, StateSource
+from .unreadable import MOST_STRINGS, listed
 
 
 class _NpyArray(Array):
@@ -50,23 +41,6 @@ class _NpyArray(Array):
     def prepared(self, grid: Grid) -> Array:
         self._check()  # Now, or each thread would.
         return self if grid.contiguous and not self._fortran else super().prepared(grid)
-
-
-class _EntryCheck:
-    """ZIP has one checksum for a whole entry."""
-
-    def __init__(self, file: File, offset: int, size: int, crc: int, name: str) -> None:
-        self._file, self._span, self._crc, self._name = file, range(offset, offset + size, _STEP_BYTES), crc, name
-        self._passed = False
-
-    def __call__(self) -> None:
-        if not self._passed:
-            crc = 0
-            for start in self._span:
-                crc = zlib.crc32(self._file.read(start, min(_STEP_BYTES, self._span.stop - start)).data, crc)
-            if crc != self._crc:
-                raise damaged(self._file.label, f"its entry {self._name!r} fails its checksum")
-            self._passed = True
 
 
 def _read_header(file: File, offset: int, size: int, what: str) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:
@@ -97,7 +71,7 @@ def _read_header(file: File, offset: int, size: int, what: str) -> tuple[int, tu
     return length, shape, fortran, theirs
 
 
-def _leaf(file: File, offset: int, size: int, what: str, check: Callable[[], None] | None = None) -> Any:
+def read_array(file: File, offset: int, size: int, what: str, check: Callable[[], None] | None = None) -> Any:
     """A tensor, or text as plain values."""
     length, shape, fortran, theirs = _read_header(file, offset, size, what)
     if theirs.hasobject:
@@ -129,24 +103,29 @@ def _leaf(file: File, offset: int, size: int, what: str, check: Callable[[], Non
     return TensorData(Kind("numpy"), (array,))
 
 
-def open_npy(file: File) -> ForeignSource:
-    return StateSource("npy", file.label, [file], _leaf(file, 0, file.size, "its array"))
+def detects(file: File, head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY")
 
 
-def is_npz(names: list[str]) -> bool:
-    return all(name.endswith((".npy", "/")) or name == NOTES_ENTRY for name in names)
+def read(file: File, path: str | None) -> ForeignSource:
+    return StateSource("npy", file.label, [file], read_array(file, 0, file.size, "its array"))
 
 
-def open_npz(file: File) -> ForeignSource:
-    directory, archive, state = ZipDirectory(file), ZipFile(FileCursor(file)), {}
-    notes = archive.comment.removeprefix(COMMENT_PREFIX) if archive.comment.startswith(COMMENT_PREFIX) else None
-    for entry in (entry for entry in archive.infolist() if not entry.is_dir()):
-        holder, offset = directory.locate(entry.filename)
-        check = _EntryCheck(holder, offset, entry.file_size, entry.CRC, entry.filename)
-        name = entry.filename.removesuffix(".npy")
-        if entry.filename == NOTES_ENTRY:
-            check()
-            notes = holder.read(offset, entry.file_size).tobytes()
-        else:
-            state[name] = _leaf(holder, offset, entry.file_size, repr(name), check)
-    return with_notes(StateSource("npz", file.label, [file], state), notes)
+def write_array(job: ExportJob, entry: Entry, write: Callable[[Any], object]) -> None:
+    header = io.BytesIO()
+    description = np.lib.format.dtype_to_descr(np.dtype(entry.dtype.zarr_name))
+    np.lib.format.write_array_header_1_0(header, {"descr": description, "fortran_order": False, "shape": entry.shape})
+    write(header.getvalue())
+    for block in job.blocks(entry):
+        write(as_bytes(block).data)
+
+
+def write(job: ExportJob) -> None:
+    entry = job.only_entry()
+    job.check_types({name for name, dtype in DTYPES.items() if dtype.standard})
+    job.make_dense()
+    job.leave_out_metadata()
+    if plain := job.plain_values():
+        job.warn(f"there is no place for the plain values {listed(plain)}")
+    with job.output() as output:
+        write_array(job, entry, output.write)

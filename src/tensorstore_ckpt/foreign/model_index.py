@@ -10,8 +10,8 @@ import msgspec
 from ..errors import CorruptError, MissingFileError, UsageError, damaged, suggestion
 from ..storage import places
 from ..storage.files import File
-from .foreign import unreadable
-from .json_text import field, is_json_object, misspelt_keys, read_json_object
+from ..storage.text import is_json_object, json_field, read_json_object
+from .unreadable import unreadable
 
 INDEX_SUFFIX = ".index.json"
 SAFETENSORS_NAME = "model.safetensors"
@@ -46,10 +46,6 @@ def pick_weights(label: str, names: Sequence[str]) -> str | None:
     return None
 
 
-def is_index(document: dict[str, msgspec.Raw]) -> bool:
-    return "weight_map" in document or "weight_map" in misspelt_keys(document, _INDEX_KEYS).values()
-
-
 def read_weight_map(file: File) -> dict[str, str]:
     if not is_json_object(file.head()):
         raise unreadable(file)
@@ -58,9 +54,11 @@ def read_weight_map(file: File) -> dict[str, str]:
 
 def weight_map_of(index: dict[str, msgspec.Raw], label: str) -> dict[str, str]:
     """The shard of each tensor."""
-    for key, meant in misspelt_keys(index, _INDEX_KEYS).items():
-        raise CorruptError(f"The index {label!r} has the unknown key {key!r}. Did you mean {meant!r}?")
-    weight_map: dict[str, str] = field(index, "weight_map", dict[str, str], label)
+    lacking = [key for key in _INDEX_KEYS if key not in index]
+    for key in index:
+        if key not in _INDEX_KEYS and (hint := suggestion(key.lower(), lacking, "")):
+            raise CorruptError(f"The index {label!r} has the unknown key {key!r}. {hint}")
+    weight_map: dict[str, str] = json_field(index, "weight_map", dict[str, str], label)
     if not weight_map:
         raise damaged(label, "its 'weight_map' is empty")
     for shard in set(weight_map.values()):
@@ -73,7 +71,7 @@ def check_inside(name: str, label: str) -> None:
         raise damaged(label, f"it names the file {name!r}, which lies outside its folder")
 
 
-def open_shards(label: str, folder: str, weight_map: dict[str, str]) -> dict[str, File]:
+def open_model_shards(label: str, folder: str, weight_map: dict[str, str]) -> dict[str, File]:
     shards: dict[str, File] = {}
     for shard in sorted(set(weight_map.values())):
         try:

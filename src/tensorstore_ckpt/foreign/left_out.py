@@ -53,7 +53,7 @@ def _folders_of(name: str) -> Iterator[str]:
     return accumulate(f"{part}/" for part in name.split("/")[:-1])
 
 
-def note_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> None:
+def set_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> None:
     """Say that a source was opened as a folder, and which files in it are parts of the source."""
     source.folder_left_out = partial(_left_out, folder, is_part, source.id is not None)
 

@@ -1,4 +1,4 @@
-"""Whether the library that a folder's config is for would find its weights there."""
+"""Writes a model's folder as Hugging Face lays it out, if the library that its config is for would load it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,93 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from ..errors import UsageError
-from ..foreign.foreign import listed
-from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, without_kernels
-from .job import Job
+from ..errors import CheckpointError, UsageError
+from ..storage import system
+from ..storage.commit import StagedDirectory
+from ..storage.files import LocalFile
+from .export import Entry, ExportJob
+from .model_files import ADAPTER_CONFIG, CONFIG, without_kernels
+from .model_index import INDEX_SUFFIX, read_weight_map
+from .unreadable import listed
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to names.
 _WRAPPER = re.compile(r"^module\.|(?:^|\.)(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PEFT_PREFIX = "base_model."
 
 
-def loadable_name(job: Job, usual_name: str, files: Mapping[str, bytes], shards: int) -> str:
+def split_into_model_shards(entries: list[Entry], max_shard_size: int | None, keep_ties: bool) -> list[list[Entry]]:
+    """A tensor is never split, so one above the limit gets a shard of its own."""
+    shards: list[list[Entry]] = [[]]
+    homes: list[list[Entry]] = []
+    filled = 0
+    for entry in entries:
+        if keep_ties and entry.tied_to is not None:
+            homes.append(homes[entry.tied_to])
+        else:
+            if max_shard_size is not None and shards[-1] and filled + entry.nbytes > max_shard_size:
+                shards.append([])
+                filled = 0
+            filled += entry.nbytes
+            homes.append(shards[-1])
+        homes[-1].append(entry)
+    return shards
+
+
+def _check_replaceable(label: str, weights_name: str, written: Collection[str], path: str) -> None:
+    """Only earlier weights of the same format may go, and files that are written again."""
+    index = weights_name + INDEX_SUFFIX
+    replaceable = {weights_name, *written}
+    with contextlib.suppress(CheckpointError):  # With no readable index, no file is known to be an earlier shard.
+        replaceable |= {index, *read_weight_map(LocalFile(os.path.join(path, index))).values()}
+    for name in sorted(os.listdir(path)):
+        if name not in replaceable or os.path.isdir(os.path.join(path, name)):
+            raise UsageError(
+                f"Cannot replace {label!r}: it holds {name!r}, which is no part of this export. "
+                "Move it away, or convert to a new folder."
+            )
+
+
+def write_model_folder(
+    job: ExportJob,
+    weights_name: str,
+    shards: list[list[Entry]],
+    write_shard: Callable[[list[Entry], str], None],
+) -> None:
+    files = job.model_files
+    weights_name = _loadable_name(job, weights_name, files, len(shards))
+    stem, suffix = os.path.splitext(weights_name)
+    names = [weights_name]
+    if len(shards) > 1:
+        names = [f"{stem}-{number + 1:05}-of-{len(shards):05}{suffix}" for number in range(len(shards))]
+        homes = {entry.name: name for name, shard in zip(names, shards, strict=True) for entry in shard}
+        weight_map = {entry.name: homes[entry.name] for entry in job.entries}
+        index = {"metadata": {"total_size": job.progress.total}, "weight_map": weight_map}
+        files = files | {weights_name + INDEX_SUFFIX: (json.dumps(index, indent=2) + "\n").encode()}
+    staged = StagedDirectory(
+        job.path, job.write_id, partial(_check_replaceable, job.path, weights_name, [*names, *files])
+    )
+    try:
+        staged.create()
+        job.announce_changes()
+        for name, shard in zip(names, shards, strict=True):
+            write_shard(shard, os.path.join(staged.temporary, name))
+        for name, data in files.items():
+            with open(os.path.join(staged.temporary, name), "xb") as file:
+                file.write(data)
+        for path in [os.path.join(staged.temporary, name) for name in (*names, *files)]:
+            system.flush_path(path)
+            job.stored_bytes += os.path.getsize(path)
+        system.flush_path(staged.temporary)
+        staged.publish()
+    finally:
+        staged.discard()
+
+
+def _loadable_name(job: ExportJob, usual_name: str, files: Mapping[str, bytes], shards: int) -> str:
     """The name under which the weights will be looked for. It refuses weights that do not fit the config."""
     if CONFIG not in files and ADAPTER_CONFIG not in files:
         return usual_name
@@ -41,14 +114,14 @@ def loadable_name(job: Job, usual_name: str, files: Mapping[str, bytes], shards:
     return usual_name
 
 
-def _refusal(job: Job, cause: str, remedy: str) -> UsageError:
+def _refusal(job: ExportJob, cause: str, remedy: str) -> UsageError:
     return UsageError(
         f"Cannot write {job.path!r}, since it would not load as a model: {cause}. {remedy}, or name one file as the "
         "target, which gets no config."
     )
 
 
-def _check_names(job: Job, names: list[str]) -> None:
+def _check_names(job: ExportJob, names: list[str]) -> None:
     if not names:
         raise _refusal(job, "it would have no tensors", "Check prefix=")
     if nested := [name for name in names if "/" in name]:
@@ -62,7 +135,7 @@ def _check_names(job: Job, names: list[str]) -> None:
             raise _refusal(job, f"a wrapper has added {wrapper[0].strip('.')!r} to {name!r}", f"Remove it {remedy}")
 
 
-def _check_fit(job: Job, settings: dict[str, Any]) -> None:
+def _check_fit(job: ExportJob, settings: dict[str, Any]) -> None:
     """Only transformers knows its names, old and new. So it loads tensors that have shapes and no values."""
     architectures = settings.get("architectures")
     if not isinstance(architectures, list) or not architectures or settings.get("quantization_config"):

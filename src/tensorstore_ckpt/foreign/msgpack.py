@@ -1,4 +1,4 @@
-"""MessagePack in Flax's layout: maps with string keys, and arrays as extension values."""
+"""MessagePack as `flax.serialization` lays it out: maps with string keys, and arrays as extension values."""
 
 from __future__ import annotations
 
@@ -7,27 +7,34 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.msgpack import Ext, encode
 
 from ..arrays.array import Array
 from ..arrays.flat import FileArray, FlatArray
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, damaged
-from ..format.dtypes import DTYPES, NDArray
+from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.encodings import Dimensions
+from ..format.tree import Keys, TensorRef, children, key_text, location
 from ..frameworks.numpy_arrays import dense_tensor
 from ..storage.files import File, cut_short
-from .foreign_source import ForeignSource, StateSource
-from .notes import with_notes
+from ..storage.outputs import Output
+from .export import Entry, ExportJob, is_text
+from .extra_metadata import with_extra_metadata
+from .source import ForeignSource, StateSource
+from .unreadable import listed
 
 # Flax's extension types, and ours.
-ARRAY, COMPLEX, SCALAR, NOTES = 1, 2, 3, 116
+ARRAY, COMPLEX, SCALAR, EXTRA = 1, 2, 3, 116
 # Flax splits a large array, since a MessagePack value is under 4 GiB.
 CHUNKED = "__msgpack_chunked_array__"
 
 _ARRAY_BODY = msgspec.msgpack.Decoder(tuple[Dimensions, str, memoryview])
+# Flax's own limit.
+_MOST_ARRAY_BYTES = 1 << 30
 
 
-def is_msgpack(head: bytes) -> bool:
+def detects(file: File, head: bytes) -> bool:
     """A map whose first key is a string or a small integer, or one array."""
     if len(head) < 8:
         return False
@@ -61,14 +68,14 @@ class _Parser:
     def __init__(self, file: File) -> None:
         self._file = file
         self._mapped = file.map(0, file.size)
-        self.notes: bytes | None = None
+        self.extra: bytes | None = None
 
     def parse(self) -> Any:
         return _joined(msgspec.msgpack.decode(self._mapped.data, ext_hook=self._extension))
 
     def _extension(self, code: int, data: memoryview) -> Any:
-        if code == NOTES:
-            self.notes = bytes(data)
+        if code == EXTRA:
+            self.extra = bytes(data)
             return None
         if code == COMPLEX:
             return complex(*msgspec.msgpack.decode(data, type=tuple[float, float]))
@@ -97,14 +104,14 @@ def _joined(node: Any) -> Any:
         return node
     if CHUNKED not in node:
         return {key: _joined(child) for key, child in node.items()}
-    shape, pieces = ([node[key][str(place)] for place in range(len(node[key]))] for key in ("shape", "chunks"))
+    shape, pieces = ([node[key][str(number)] for number in range(len(node[key]))] for key in ("shape", "chunks"))
     if not all(isinstance(piece, TensorData) for piece in pieces):
         raise ValueError("a piece of an array is no array")
     joined = _JoinedArray([piece.dense() for piece in pieces], msgspec.convert(shape, Dimensions))
     return dense_tensor("numpy", joined, None)
 
 
-def open_msgpack(file: File) -> ForeignSource:
+def read(file: File, path: str | None) -> ForeignSource:
     parser = _Parser(file)
     try:
         state = parser.parse()
@@ -114,4 +121,79 @@ def open_msgpack(file: File) -> ForeignSource:
         if "truncated" in str(error):
             raise cut_short(file.label, "its MessagePack ends early") from None
         raise damaged(file.label, f"it is not valid MessagePack in Flax's layout ({error})") from None
-    return with_notes(StateSource("msgpack", file.label, [file], state), parser.notes)
+    return with_extra_metadata(StateSource("msgpack", file.label, [file], state), parser.extra)
+
+
+def _is_held(value: Any) -> bool:
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    return value is None or is_text(value) or isinstance(value, TensorRef | float | complex | bytes | np.generic)
+
+
+def _as_flax(job: ExportJob, node: Any, keys: Keys, unheld: list[str]) -> Any:
+    """Every branch becomes a map with string keys."""
+    items = children(node)
+    if items is None:
+        if _is_held(node):
+            return node
+        unheld.append(location("state", keys))
+        return None
+    branch = {}
+    for key, child in items:
+        text = key_text(key)
+        if text in branch or text == CHUNKED or not is_text(text):
+            raise job.refusal(f"the key of {location('state', (*keys, key))} as a string of its own", "Rename it.")
+        branch[text] = _as_flax(job, child, (*keys, key), unheld)
+    return branch
+
+
+def _extension(code: int, shape: tuple[int, ...], type_name: str, values: NDArray) -> Ext:
+    return Ext(code, encode((shape, type_name, as_bytes(values).data)))
+
+
+def _tensor(job: ExportJob, entry: Entry) -> Any:
+    values, name = job.values(entry), entry.dtype.name
+    if values.nbytes <= _MOST_ARRAY_BYTES:
+        return _extension(ARRAY, entry.shape, name, values)
+    step = _MOST_ARRAY_BYTES // values.itemsize
+    pieces = [values[start : start + step] for start in range(0, values.size, step)]
+    return {
+        CHUNKED: True,
+        "shape": {str(axis): length for axis, length in enumerate(entry.shape)},
+        "chunks": {str(number): _extension(ARRAY, piece.shape, name, piece) for number, piece in enumerate(pieces)},
+    }
+
+
+def _write_map(job: ExportJob, items: list[tuple[str, Any]], output: Output) -> None:
+    count = len(items)
+    output.write(bytes([0x80 | count]) if count < 16 else b"\xdf" + count.to_bytes(4, "big"))
+    for key, value in items:
+        output.write(encode(key))
+        if isinstance(value, dict):
+            _write_map(job, list(value.items()), output)
+        elif isinstance(value, TensorRef):
+            output.write(encode(_tensor(job, job.entries[value.index])))
+        elif isinstance(value, np.generic):
+            output.write(encode(_extension(SCALAR, (), value.dtype.name, np.asarray(value))))
+        else:
+            output.write(
+                encode(Ext(COMPLEX, encode((value.real, value.imag))) if isinstance(value, complex) else value)
+            )
+
+
+def write(job: ExportJob) -> None:
+    unheld: list[str] = []
+    root = _as_flax(job, job.tree, (), unheld)
+    if not isinstance(root, dict) or not root:
+        job.warn("other readers see the state under the key 'state', since it has no keys of its own")
+        root = {"state": root}
+    if unheld:
+        job.warn(f"other readers see None for {listed(unheld)}")
+    job.copy_ties()
+    job.make_dense()
+    items = list(root.items())
+    if extra := job.extra_metadata(root):
+        # Flax refuses a key that it does not expect. It keeps the last value of a repeated key, so it never sees this.
+        items.insert(0, (items[0][0], Ext(EXTRA, extra)))
+    with job.output() as output:
+        _write_map(job, items, output)

@@ -7,19 +7,28 @@ import weakref
 from functools import partial
 from typing import Any
 
-import h5py
-import hdf5plugin  # noqa: F401  Importing it lets h5py read Blosc, zstd and other filters.
 import numpy as np
 
 from ..containers.base import ATTRIBUTE
-from ..containers.hdf5_io import hdf5_errors, open_for_reading
+from ..containers.hdf5_io import hdf5_errors, is_hdf5, open_for_reading
+from ..containers.zip_records import LOCAL_SIGNATURE
 from ..format.grid import Box
 from ..format.limits import MAX_NESTING
 from ..storage.files import File
-from .library_array import GroupSource
+from .source import GroupSource
 
 
-class PlainHdf5Source(GroupSource):
+def detects(file: File, head: bytes) -> bool:
+    return not head.startswith(LOCAL_SIGNATURE) and is_hdf5(file)
+
+
+def read(file: File, path: str | None) -> GroupSource:
+    import hdf5plugin  # noqa: F401  Importing it lets h5py read Blosc, zstd and other filters.
+
+    return _Hdf5Source(file)
+
+
+class _Hdf5Source(GroupSource):
     format = "plain hdf5"
 
     def __init__(self, file: File) -> None:
@@ -33,19 +42,21 @@ class PlainHdf5Source(GroupSource):
             self._root = self._branch(root, "", [root.id])
         self._warn_of_left_out()
 
-    def _branch(self, group: Any, prefix: str, ancestors: list[Any]) -> dict[str, Any]:
+    def _branch(self, group: Any, group_path: str, ancestors: list[Any]) -> dict[str, Any]:
+        import h5py
+
         branch = {}
-        self._note_attributes(prefix[:-1], _attributes(group))
+        self._add_attributes(group_path[:-1], _attributes(group))
         for key in group:
             if isinstance(key, bytes):
                 self._left_out.append(f"{key!r} (a name that is not UTF-8)")
                 continue
-            name = prefix + key
+            name = group_path + key
             node = None if isinstance(group.get(key, getlink=True), h5py.ExternalLink) else _local(group, key)
             if isinstance(node, h5py.Group) and node.id not in ancestors and len(ancestors) < MAX_NESTING:
                 branch[key] = self._branch(node, f"{name}/", [*ancestors, node.id])
             elif isinstance(node, h5py.Dataset) and not (node.external or node.is_virtual or node.shape is None):
-                self._note_attributes(name, _attributes(node))
+                self._add_attributes(name, _attributes(node))
                 leaf = self._leaf(
                     name, node, node.chunks, _true_type(node), (id(self), node.id), partial(_read, self._file, node)
                 )
@@ -79,6 +90,8 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 def _local(group: Any, key: str) -> Any:
     """The node at a hard link. A soft link is followed only through hard links, so never into another file."""
+    import h5py
+
     link = group.get(key, getlink=True)
     if isinstance(link, h5py.HardLink):
         return group[key]

@@ -1,1 +1,0 @@
-"""Writes a checkpoint in the formats of other libraries."""

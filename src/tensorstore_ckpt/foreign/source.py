@@ -1,0 +1,186 @@
+"""What the sources of other formats share."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays.array import Array
+from ..arrays.flat import FileArray
+from ..arrays.packed import packed_bytes
+from ..arrays.source import Source
+from ..arrays.tensor_data import TensorData
+from ..containers.base import ATTRIBUTE
+from ..errors import CheckpointWarning, UnsupportedError
+from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
+from ..format.encodings import Kind, Packed
+from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape, clipped_grid, row_grid
+from ..format.limits import MAX_AXES, within_limits
+from ..format.tree import Keys, TensorRef, replace_refs, tensor_name
+from ..format.tree_json import TreeEncoder, decode_tree, encoded
+from ..frameworks.registry import framework_of
+from ..storage.files import File, closed_error
+from .unreadable import MOST_STRINGS
+
+_NUMPY = Kind("numpy")
+# Its value in the metadata maps the name of each node below the root to its attributes.
+_ATTRIBUTES_KEY = "tensorstore_ckpt.attributes"
+
+
+def tensor_in_file(file: File, offset: int, shape: Shape, dtype: DType, identity: Hashable = None) -> TensorData:
+    """Little-endian values in C order. Elements narrower than a byte are one stream of bits."""
+    if dtype.bits >= 8:
+        return TensorData(_NUMPY, (FileArray(file, offset, shape, dtype),), identity)
+    stream = FileArray(file, offset, (packed_bytes(shape, dtype.bits),), DTYPES["uint8"])
+    return TensorData(Kind("numpy", Packed(dtype.name, shape)), (stream,), identity)
+
+
+class ForeignSource(Source):
+    # Set for a model's folder. It reads the config and tokenizer files, which only `convert` wants.
+    read_model_files: Callable[[], dict[str, bytes]] | None = None
+
+    def __init__(self, format: str, label: str, files: Sequence[File], metadata: dict[Any, Any] | None = None) -> None:
+        self.format, self.label, self.files = format, label, files
+        self.version = [file.version for file in files]
+        self._metadata = metadata or {}
+
+    def metadata(self) -> dict[Any, Any]:
+        return dict(self._metadata)
+
+    def paths(self) -> set[str]:
+        return {file.path for file in self.files if file.path}
+
+    def stored_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+
+class StateSource(ForeignSource):
+    """A state that was parsed from files. Its tensors are `TensorData`, or those of a framework."""
+
+    def __init__(
+        self, format: str, label: str, files: Sequence[File], state: Any, metadata: dict[Any, Any] | None = None
+    ) -> None:
+        super().__init__(format, label, files, metadata)
+        self._closed = False
+        self._tensors: list[TensorData] = []
+        self._keys: dict[str, Keys] = {}
+        # Identities hold addresses, which mean something only while their owners live.
+        self._state = state
+        try:
+            self._tree = encoded(TreeEncoder("state", self._find_tensor).encode(state))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"Cannot read {label!r}. {error}") from None
+        self.names = list(self._keys)
+
+    def _find_tensor(self, keys: Keys, value: Any) -> int | None:
+        framework = framework_of(value)
+        if framework is None and not isinstance(value, TensorData):
+            return None
+        name = tensor_name(keys)
+        try:
+            data = framework.capture(value) if framework else value
+            if not within_limits(data.shape):
+                raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
+        except UnsupportedError as error:
+            raise UnsupportedError(f"The tensor {name!r} cannot be used: {error}") from None
+        if name in self._keys:
+            raise UnsupportedError(f"Both {self._keys[name]} and {keys} would be named {name!r}. Rename one of them.")
+        self._keys[name] = keys
+        self._tensors.append(data if data.identity else data._replace(identity=(id(self), name)))
+        return len(self._tensors) - 1
+
+    def tensor(self, index: int) -> TensorData:
+        if self._closed:
+            raise closed_error(self.label)
+        return self._tensors[index]
+
+    def tree(self) -> Any:
+        return decode_tree(self._tree, len(self.names), self.label)
+
+    def close(self) -> None:
+        self._closed, self._tensors, self._state = True, [], None
+        super().close()
+
+
+class LibraryArray(Array):
+    """An array of which `read` returns any box."""
+
+    def __init__(self, read: Callable[[Box], Any], shape: Shape, dtype: DType, chunks: Shape | None) -> None:
+        self.dtype = dtype
+        # Reads cover whole chunks of theirs, several at a time if those are small.
+        theirs = clipped_grid(shape, chunks or (1,) * len(shape))
+        together = row_grid(theirs.counts, int(np.prod(theirs.chunks)) * dtype.itemsize, DEFAULT_CHUNK_BYTES)
+        self.grid = clipped_grid(theirs.shape, tuple(np.multiply(theirs.chunks, together.chunks).astype(int).tolist()))
+        self._read = read
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        values = np.asarray(self._read(box))
+        out[...] = (values if values.dtype.isnative else values.byteswap()).view(self.dtype.carrier)
+
+
+class GroupSource(Source):
+    """A hierarchy of named arrays. Numbers become tensors, and text becomes plain values."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.names = []
+        self._metadata: dict[str, Any] = {}
+        self._tensors: list[TensorData] = []
+        self._root: Any = {}
+        self._left_out: list[str] = []
+
+    def _leaf(
+        self,
+        name: str,
+        array: Any,
+        chunks: Shape | None,
+        true_type: object,
+        identity: Hashable,
+        read: Callable[[Box], Any],
+    ) -> Any:
+        """What stands in the tree for an array, or None if nothing can. `true_type` is from our own attribute."""
+        dtype = from_numpy(array.dtype)
+        if dtype is None or not within_limits(tuple(array.shape)):
+            return self._text(name, array)
+        if isinstance(true_type, str) and true_type in DTYPES and DTYPES[true_type].zarr_name == dtype.name:
+            dtype = DTYPES[true_type] if DTYPES[true_type].bits >= 8 else dtype
+        self.names.append(name)
+        self._tensors.append(TensorData(_NUMPY, (LibraryArray(read, tuple(array.shape), dtype, chunks),), identity))
+        return TensorRef(len(self.names) - 1)
+
+    def _text(self, name: str, array: Any) -> Any:
+        if array.dtype.kind in "SUTO" and np.prod(array.shape) <= MOST_STRINGS:
+            values = np.asarray(array[...])
+            if all(isinstance(value, str | bytes) for value in values.flat):
+                return values.tolist()
+        self._left_out.append(f"{name!r} (of type {array.dtype})")
+        return None
+
+    def _add_attributes(self, name: str, attributes: dict[str, Any]) -> None:
+        """The root's attributes are the metadata. Those of other nodes go under one key of it."""
+        if not name:
+            self._metadata |= attributes
+        elif attributes := {key: value for key, value in attributes.items() if key != ATTRIBUTE}:
+            self._metadata.setdefault(_ATTRIBUTES_KEY, {})[name] = attributes
+
+    def metadata(self) -> dict[Any, Any]:
+        return copy.deepcopy(self._metadata)
+
+    def _warn_of_left_out(self) -> None:
+        if self._left_out:
+            listed = ", ".join(self._left_out[:5]) + (", and more" if len(self._left_out) > 5 else "")
+            warnings.warn(f"{self.label!r} is read without {listed}.", CheckpointWarning, stacklevel=2)
+
+    def tensor(self, index: int) -> TensorData:
+        return self._tensors[index]
+
+    def tree(self) -> Any:
+        return replace_refs(self._root, lambda keys, ref: ref)
