@@ -23,6 +23,9 @@ class NotFoundError(CheckpointError):
 class CorruptError(CheckpointError):
     """A checkpoint is cut short or damaged."""
 
+    # The label of the file or folder that is damaged, where that is known.
+    _label: str | None = None
+
 
 class UnsupportedError(CheckpointError):
     """A file, a value or an operation is beyond this release or this system."""
@@ -112,8 +115,19 @@ def damage_errors(label: str, cause: str) -> AbstractContextManager[None]:
     return restating(lambda error: damaged(label, f"{cause} ({type(error).__name__}: {error})"))
 
 
+def corrupt(label: str, predicate: str) -> CorruptError:
+    error = CorruptError(f"{label!r} {predicate}")
+    error._label = str(label)
+    return error
+
+
 def damaged(label: str, cause: str) -> CorruptError:
-    return CorruptError(f"{label!r} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+    return corrupt(label, f"is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def damaged_path(error: CheckpointError) -> str | None:
+    """The file or folder that an error shows to be damaged, if it names one."""
+    return error._label if isinstance(error, CorruptError) else None
 
 
 def out_of_memory(error: MemoryError) -> OutOfMemoryError:
@@ -127,7 +141,7 @@ def naming_tensor(error: CheckpointError, verb: str, name: str) -> CheckpointErr
         return error
     message = f"Cannot {verb} the tensor {name!r}: {str(error).replace('Cannot ', 'cannot ', 1)}"
     named = StorageError(error.errno, message) if isinstance(error, StorageError) else type(error)(message)
-    named.tensor = name
+    vars(named).update(vars(error), tensor=name)
     return named
 
 

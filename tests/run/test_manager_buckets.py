@@ -15,7 +15,8 @@ import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk
 from support.runs import assert_all_load, save_steps, state_at
 from support.servers import PASSWORD, USER
-from tensorstore_ckpt.run import history, step_files
+from tensorstore_ckpt.run import history
+from tensorstore_ckpt.storage import remote
 
 
 @pytest.fixture
@@ -179,9 +180,9 @@ def test_gc_does_not_take_over_unless_forced(s3, url, tsckpt):
     assert "not a folder" in tsckpt("log", f"{s3.url}/absent", status=3)
 
 
-@pytest.mark.parametrize("largest_copy", [0, step_files._LARGEST_COPY])
+@pytest.mark.parametrize("largest_copy", [0, remote._LARGEST_COPY])
 def test_a_damaged_step_is_set_aside(s3, url, tmp_path, monkeypatch, largest_copy):
-    monkeypatch.setattr(step_files, "_LARGEST_COPY", largest_copy)
+    monkeypatch.setattr(remote, "_LARGEST_COPY", largest_copy)
     with tc.CheckpointManager(url) as run:
         save_steps(run, [1, 2])
     key, file = "run/step-00000002.tsckpt", tmp_path / "step"

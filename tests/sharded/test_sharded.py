@@ -25,8 +25,8 @@ from tensorstore_ckpt.sharded import folder as folders
 from tensorstore_ckpt.sharded.blocks import Blocks
 from tensorstore_ckpt.sharded.collective import SaveSteps, load_sharded
 from tensorstore_ckpt.sharded.group import Group
-from tensorstore_ckpt.storage import file_pool as piece_files
 from tensorstore_ckpt.storage import places
+from tensorstore_ckpt.storage.local import files as piece_files
 from tensorstore_ckpt.writing.options import SaveOptions
 from tools.simulated_ranks import boxes_between, held, save, written
 

@@ -17,7 +17,7 @@ import pytest
 
 import tensorstore_ckpt as tc
 from support import assert_same, run_python, weights
-from tensorstore_ckpt.storage import system
+from tensorstore_ckpt.storage.local import system
 
 OLD = {"x": weights(2000), "version": "old"}
 NEW = {"x": weights(400_000, seed=1), "group": {"y": np.arange(9)}, "version": "new"}

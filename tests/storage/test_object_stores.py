@@ -16,7 +16,8 @@ from obstore.store import S3Store
 import tensorstore_ckpt as tc
 from support import assert_same, random_bits, weights
 from support.servers import PASSWORD, USER
-from tensorstore_ckpt.storage import places, upload
+from tensorstore_ckpt.storage import places
+from tensorstore_ckpt.storage.remote import upload
 
 STATE = {"a": weights((700, 1000)), "group": {"b": np.arange(5), "empty": np.ones((0, 2))}, "step": 3}
 # Eight parts of the smallest size.

@@ -7,7 +7,7 @@ import pytest
 
 import tensorstore_ckpt as tc
 from support import assert_same, random_bits
-from tensorstore_ckpt.storage import system
+from tensorstore_ckpt.storage.local import system
 
 pytestmark = pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="only Linux reads ahead")
 STATE = {f"w{n}": random_bits("u1", (8, 1 << 20), seed=n) for n in range(4)}

@@ -97,7 +97,7 @@ def test_foreign_files_and_model_folders(web):
 def test_a_server_that_ignores_ranges(web, url, monkeypatch):
     web.fault = lambda request: "no ranges"
     assert_same(tc.load(url), STATE)
-    monkeypatch.setattr("tensorstore_ckpt.storage.remote_file._LARGEST_WITHOUT_RANGES", 1 << 20)
+    monkeypatch.setattr("tensorstore_ckpt.storage.remote.files._LARGEST_WITHOUT_RANGES", 1 << 20)
     with pytest.raises(tc.UnsupportedError, match="does not answer requests for a range. Download"):
         tc.load(url)
 

@@ -28,7 +28,7 @@ from tensorstore_ckpt.integrations.distributed import (
 from tensorstore_ckpt.sharded.collective import load_sharded, save_sharded
 from tensorstore_ckpt.sharded.group import Group
 from tensorstore_ckpt.sharded.rank_state import RankState
-from tensorstore_ckpt.storage.outputs import FileOutput
+from tensorstore_ckpt.storage.local.writeback import FileOutput
 from tensorstore_ckpt.writing.snapshot import Buffers
 
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk, weights
 from support.rank_jobs import Trainer, die_at_next_write, disk_full, gathered
-from tensorstore_ckpt.storage.outputs import FileOutput
+from tensorstore_ckpt.storage.local.writeback import FileOutput
 
 
 def manager(folder, **options):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorstore_ckpt.storage.outputs import FileOutput
+from tensorstore_ckpt.storage.local.writeback import FileOutput
 
 from .measure import evict, remove, seconds
 from .models import State, as_numpy, raw_bytes

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.run.housekeeping import collect_garbage, find_run
+from tensorstore_ckpt.run.cleanup import collect_garbage, find_run
 
 from .children import Child, open_descriptors
 from .operations import leftovers

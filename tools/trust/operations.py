@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.format.index import INDEX_NAME
-from tensorstore_ckpt.run.housekeeping import collect_garbage, find_run
+from tensorstore_ckpt.run.cleanup import collect_garbage, find_run
 
 from .states import SUFFIXES, save_sharded, state, whole_version
 from .tally import Fault, require

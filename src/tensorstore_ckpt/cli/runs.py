@@ -8,8 +8,8 @@ from dataclasses import replace
 import click
 
 from ..errors import UsageError, suggestion
+from ..run.cleanup import collect_garbage, collect_pieces, find_run
 from ..run.history import StepRecord
-from ..run.housekeeping import collect_garbage, collect_pieces, find_run
 from ..run.statistics import statistics_of
 from . import curves, options
 from .output import counted, print_json, print_table, say, share, size

@@ -13,13 +13,13 @@ from ..format.index import INDEX_NAME
 from ..format.layout import Layout
 from ..format.manifest import decode_manifest
 from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
+from ..storage.local.files import files_under
 from ..storage.outputs import Output
-from ..storage.urls import Url
+from ..storage.places import store_for
 from .base import ContainerWriter, array_entries
-from .directory_objects import DirectoryObjects, LocalObjects, RemoteObjects
-from .directory_reader import DirectoryReader, files_under, is_ours
+from .directory_reader import DirectoryReader, is_ours
 from .zarr_metadata import TRAILER, ZarrHierarchy, parent_groups, shard_index, zarr_keys
-from .zip_records import MARKER_KEY
+from .zip_records import MARKER_KEY, MARKER_TEXT
 
 
 def _check_replaceable(label: str, path: str) -> None:
@@ -46,12 +46,9 @@ def _check_replaceable(label: str, path: str) -> None:
 class DirectoryWriter(ContainerWriter):
     def __init__(self, label: str, write_id: str) -> None:
         self.label = str(label)
-        self._objects: DirectoryObjects = (
-            RemoteObjects(label)
-            if isinstance(label, Url)
-            else LocalObjects(label, write_id, partial(_check_replaceable, label))
-        )
-        self.path = self._objects.target
+        check, claim = partial(_check_replaceable, label), (MARKER_KEY, MARKER_TEXT)
+        self._staged = store_for(label).stage_folder(label, write_id, check, claim)
+        self.path = self._staged.target
         self._hierarchy = ZarrHierarchy()
         self._size = 0
         # The object being written, and the ranges of its chunks.
@@ -60,7 +57,7 @@ class DirectoryWriter(ContainerWriter):
         self._ranges: dict[int, tuple[int, int]] = {}
 
     def create(self, raw_bytes: int | None) -> None:
-        self._objects.create()
+        self._staged.create()
 
     def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
         if layout.placement == "chunks" and layout.grid.count > 1:
@@ -76,7 +73,7 @@ class DirectoryWriter(ContainerWriter):
         key = self._layout.object_key(self._path, index)
         if self._output is None or key != self._key:
             self._end_object()
-            self._key, self._ranges, self._output = key, {}, self._objects.begin(key, self._layout.nbytes)
+            self._key, self._ranges, self._output = key, {}, self._staged.begin(key, self._layout.nbytes)
         offset = self._output.position
         self._output.write(data)
         if self._layout.placement in ("chunks", "shards"):
@@ -92,20 +89,18 @@ class DirectoryWriter(ContainerWriter):
         if self._output is not None:
             if self._layout.shard is not None:
                 self._output.write(shard_index(self._layout, self._ranges))
-            self._objects.end()
             self._size += self._output.position
             self._output = None
 
     def commit(self, manifest: bytes, table: Bytes) -> int:
-        for key, data in (*self._hierarchy.group_documents(), (TABLE_KEY, table)):
+        for key, data in (*self._hierarchy.group_documents(), (TABLE_KEY, table), (MANIFEST_KEY, manifest)):
             self._write_file(key, data)
-        self._objects.publish(manifest)
-        return self._size + len(manifest)
+        self._staged.publish()
+        return self._size
 
     def discard(self) -> None:
-        self._objects.discard()
+        self._staged.discard()
 
     def _write_file(self, key: str, data: Bytes) -> None:
-        self._objects.begin(key, len(data)).write(data)
-        self._objects.end()
+        self._staged.begin(key, len(data)).write(data)
         self._size += len(data)

@@ -14,7 +14,7 @@ from ..format.checksums import Bytes
 from ..format.grid import flat_index
 from ..format.layout import Layout
 from ..storage.files import File, FileCursor, cut_short
-from ..storage.writeback import EarlyFlushes, Writeback
+from ..storage.local.writeback import EarlyFlushes, Writeback
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..errors import CorruptError
+from ..errors import CorruptError, corrupt
 from ..format.checksums import Bytes, crc32c
 from ..format.dtypes import DTYPES
 from ..format.manifest import Manifest
@@ -99,9 +99,10 @@ class _Hdf5Reader(FileReader):
         return dataset.id.get_offset() or 0, dataset.nbytes
 
     def _rewritten(self, key: str) -> CorruptError:
-        return CorruptError(
-            f"{self.label!r} was changed by another tool: {key!r} is missing, or is stored differently. "
-            "Use the original file. h5repack is safe only with no options; to recompress, use `convert`."
+        return corrupt(
+            self.label,
+            f"was changed by another tool: {key!r} is missing, or is stored differently. "
+            "Use the original file. h5repack is safe only with no options; to recompress, use `convert`.",
         )
 
     def flaws(self, manifest: Manifest, rows: Sequence[Row]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from ..format.checksums import Bytes
 from ..format.dtypes import DTYPES
 from ..format.layout import CodecName, Layout
 from ..format.paths import BLOB_FOLDER, MANIFEST_KEY, TABLE_KEY
-from ..storage.commit import StagedFile
+from ..storage.local.commit import TemporaryFile
 from .base import ATTRIBUTE, ContainerWriter, true_type
 from .hdf5_io import ShieldedFile, chunk_ranges
 from .locator import Locator
@@ -45,7 +45,7 @@ def _creation_properties(layout: Layout | None) -> Any:
 
 class Hdf5Writer(ContainerWriter):
     def __init__(self, label: str, write_id: str) -> None:
-        self._staged = StagedFile(label, write_id)
+        self._staged = TemporaryFile(label, write_id)
         self.label, self.path = label, self._staged.target
         self._output: ShieldedFile | None = None
         self._file: Any = None

@@ -11,7 +11,7 @@ from ..format.checksums import Bytes
 from ..format.layout import Layout
 from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
 from ..storage.outputs import Output, StreamOutput
-from ..storage.places import StagedOutput
+from ..storage.store import StagedFile
 from .base import ContainerWriter, SmallArray
 from .locator import Locator
 from .zarr_metadata import TRAILER, ZarrHierarchy
@@ -28,15 +28,15 @@ def _alignment(layout: Layout) -> int:
 
 
 class ZipWriter(ContainerWriter):
-    def __init__(self, label: str, target: StagedOutput | IO[bytes]) -> None:
+    def __init__(self, label: str, target: StagedFile | IO[bytes]) -> None:
         self.label = label
-        self.path = target.target if isinstance(target, StagedOutput) else None
+        self.path = target.target if isinstance(target, StagedFile) else None
         self._target = target
         self._hierarchy = ZarrHierarchy()
 
     def create(self, raw_bytes: int | None) -> None:
         self._output: Output = (
-            self._target.create(raw_bytes) if isinstance(self._target, StagedOutput) else StreamOutput(self._target)
+            self._target.create(raw_bytes) if isinstance(self._target, StagedFile) else StreamOutput(self._target)
         )
         self._zip = ZipStream(self._output)
         self._zip.add(MARKER_KEY, MARKER_TEXT)
@@ -94,10 +94,10 @@ class ZipWriter(ContainerWriter):
         )
         if isinstance(self._output, StreamOutput):
             self._output.finish()
-        elif isinstance(self._target, StagedOutput):
+        elif isinstance(self._target, StagedFile):
             self._target.publish()
         return self._output.position
 
     def discard(self) -> None:
-        if isinstance(self._target, StagedOutput):
+        if isinstance(self._target, StagedFile):
             self._target.discard()

@@ -6,16 +6,14 @@ import copy
 import operator
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UsageError, check_options
 from ..format.manifest import STEP_KEY
 from ..format.tree_json import encode_metadata
 from ..storage import places
 from ..storage.urls import StorageOptions
-
-if TYPE_CHECKING:
-    from .names import Names
+from .names import Names
 
 _OPTIONS_IN_PLACE = ("strict", "prefix", "base", "threads")
 
@@ -66,10 +64,11 @@ def checked_base(base: Any, delta: bool, names: Names, storage_options: StorageO
     if delta or not isinstance(base, str | os.PathLike):
         raise UsageError("A run takes either delta=True, or as base= the path or address of a checkpoint.")
     path = places.resolve(base, storage_options)
-    folder, name = places.split(places.real(path))
+    store = places.store_for(path)
+    folder, name = store.split(store.real(path))
     if folder == names.directory and names.step_of(name) is not None:
         raise UsageError(f"The base {path!r} is a step of this run, and may be deleted. Pass delta=True instead.")
-    return path if isinstance(path, places.Url) else places.real(path)
+    return path if store.is_remote else store.real(path)
 
 
 def checked_load_options(options: dict[str, Any], newest: bool, in_place: bool) -> dict[str, Any]:

@@ -14,12 +14,9 @@ from typing import Any
 
 from ..errors import CheckpointError, CorruptError, MissingFileError, ReplacedError, UnsupportedError, damaged
 from ..sharded.folder import is_sharded
-from ..storage import places
-from ..storage.urls import Url
-from .history import BucketHistory, History, StepRecord
-from .lock import FileLock, WriterLock
-from .names import Listing, Names, listing_of
-from .ownership import Ownership
+from ..storage.store import Listing, WriterLock
+from .history import History, StepRecord
+from .names import Names
 from .retention import Best, Candidate, Policy, ranked, survivors
 from .step_files import NewerRunError, StepFile, check_recognisable, delete_step, move_step, read_step, step_version
 
@@ -32,8 +29,8 @@ _Found = tuple[dict[int, StepFile], dict[int, CheckpointError], dict[int, str]]
 class RunFolder:
     def __init__(self, directory: str, prefix: str) -> None:
         self.names = Names(directory, prefix)
-        self.lock = WriterLock(directory)
-        self.history = History(self.names)
+        self.store, self.lock = self.names.store, WriterLock(directory)
+        self.history = History(self.names, self.lock.check)
         # In rising order.
         self.files: dict[int, StepFile] = {}
         # Steps that do not even open. They are never deleted.
@@ -56,13 +53,9 @@ class RunFolder:
         return Policy() if self.latest is None else self.files[self.latest].policy
 
     def acquire(self, take_over: bool) -> None:
-        """Become the writer, scan, and complete the history. Only in a bucket can it `take_over` from another."""
-        directory = self.names.directory
-        if isinstance(directory, Url):
-            self.lock = Ownership(directory, take_over)
-            self.history = BucketHistory(self.names, self.lock.check)
-        else:
-            self.lock, self.history = FileLock(directory), History(self.names)
+        """Become the writer, scan, and complete the history. `take_over` is that of `Store.lock`."""
+        self.lock = self.store.lock(self.names.directory, take_over)
+        self.history = History(self.names, self.lock.check)
         for event in self.scan():
             self.history.append(event)
 
@@ -83,7 +76,7 @@ class RunFolder:
         Returns the events that the history lacked.
         """
         with self.guard:
-            listing = listing_of(self.names.directory)
+            listing = self.store.listing(self.names.directory)
             self.history.read(listing)
             try:
                 self.files, self.broken, self._pinned = self._read_until_stable(self._step_names(listing))
@@ -97,7 +90,7 @@ class RunFolder:
     def _read_until_stable(self, names: Listing) -> _Found:
         for _ in range(_LISTINGS):
             found = self._read_files(names)
-            before, names = names, self._step_names(listing_of(self.names.directory))
+            before, names = names, self._step_names(self.store.listing(self.names.directory))
             if names == before:
                 break
         return found
@@ -246,7 +239,7 @@ class RunFolder:
         for step in sorted(steps, reverse=True):
             path = self.names.path(step)
             if step in bases:  # After a power cut, a delta must not come back without its base.
-                places.flush_folder(self.names.directory)
+                self.store.flush_folder(self.names.directory)
             if (found := self._still_ours(step)) is not None:
                 self.lock.check()
                 delete_step(path, found.sharded)

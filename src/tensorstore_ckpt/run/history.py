@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..errors import storage_errors
 from ..format.sealing import SEAL_BYTES, is_sealed, seal
 from ..format.tree_json import TreeEncoder, decode_tree
 from ..parallel import Workers
-from ..storage import places, requests, system
-from ..storage.commit import in_place_of_link
-from ..storage.urls import Url
-from .names import Listing, Names
+from ..storage.store import Listing
+from .names import Names
 
 
 @dataclass(frozen=True)
@@ -50,18 +45,25 @@ _PARTS_AT_ONCE = 16
 
 
 class History:
-    """Its lines lie in one or more parts. On a disk, new ones go to the end of the last part."""
+    """Its lines lie in one or more parts, and new ones go to the end of the last.
 
-    def __init__(self, names: Names) -> None:
+    In a store that cannot append, a writer starts a part of its own, and at each flush puts it again with more lines.
+    """
+
+    def __init__(self, names: Names, check_lock: Callable[[], None]) -> None:
         self.records: dict[int, StepRecord] = {}
-        self._names = names
+        self._names, self._check_lock = names, check_lock
         self._last_part: str | None = None
+        self._own_part: str | None = None
+        # The lines of its own part, and those that have yet to be put there.
+        self._written, self._waiting = b"", bytearray()
         # For each part, its size when it was read, and the end of its last whole line.
         self._seen: dict[str, tuple[int, int]] = {}
 
     def read(self, listing: Listing) -> None:
         """Take in the lines that are new. One that a crash tore, or that is damaged, is skipped."""
-        sizes = {name: self._size(name, listing[name]) for name in self._names.history_parts(listing)}
+        parts = self._names.history_parts(listing)
+        sizes = {name: version.size if (version := listing[name]) else 0 for name in parts}
         afresh = not self._only_grew(sizes)
         seen = {} if afresh else self._seen
         starts = {name: seen.get(name, (0, 0))[1] for name in sizes if name not in seen or sizes[name] > seen[name][0]}
@@ -74,6 +76,7 @@ class History:
             self._take(text)
             self._seen[name] = starts[name] + len(text), starts[name] + text.rfind(b"\n") + 1
         self._last_part = next(reversed(sizes), None)
+        self._take(bytes(self._waiting))
 
     def _only_grew(self, sizes: dict[str, int]) -> bool:
         """Whether all that is new comes after all that was read."""
@@ -82,19 +85,9 @@ class History:
         growth = [sizes[name] - size for name, (size, _) in self._seen.items()]
         return not any(growth[:-1]) and sum(growth) >= 0
 
-    def _size(self, name: str, listed: requests.Version | None) -> int:
-        with storage_errors(f"read {self._names.at(name)!r}"), contextlib.suppress(FileNotFoundError):
-            return listed.size if listed else os.path.getsize(self._names.at(name))
-        return 0
-
     def _text(self, name: str, start: int) -> bytes:
-        path = self._names.at(name)
-        with storage_errors(f"read {path!r}"), contextlib.suppress(FileNotFoundError):
-            if isinstance(path, Url):
-                return bytes(requests.get(path)[0][start:])
-            with open(path, "rb") as file:
-                file.seek(start)
-                return file.read(max(0, os.fstat(file.fileno()).st_size - start))
+        with contextlib.suppress(FileNotFoundError):
+            return self._names.store.read(self._names.at(name), start)
         return b""
 
     def _take(self, text: bytes) -> None:
@@ -123,40 +116,10 @@ class History:
         self.apply(event)
 
     def _write(self, line: bytes, flush: bool) -> None:
-        path = self._names.at(self._last_part or self._names.first_history_part())
-        with storage_errors(f"write {path!r}"), open(_unshared(path), "a+b") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - 1))
-            after_tear = b"" if file.read(1) in (b"", b"\n") else b"\n"
-            file.write(after_tear + line)
-            if flush:
-                file.flush()
-                system.flush(file.fileno())
-
-    def close(self) -> None:
-        """Hand over the lines that are only in memory."""
-
-    def roll_back(self, step: int | None) -> None:
-        """Forget the steps after this one, or all of them."""
-        last = -1 if step is None else step
-        if max(self.records, default=-1) > last:
-            self.append({"rolled_back_to": last}, flush=True)
-
-
-class BucketHistory(History):
-    """An object cannot grow. So a writer starts a part of its own, and at each flush puts it again, with more lines."""
-
-    def __init__(self, names: Names, check_lock: Callable[[], None]) -> None:
-        super().__init__(names)
-        self._check_lock = check_lock
-        self._own_part: str | None = None
-        self._written, self._waiting = b"", bytearray()
-
-    def read(self, listing: Listing) -> None:
-        super().read(listing)
-        self._take(bytes(self._waiting))
-
-    def _write(self, line: bytes, flush: bool) -> None:
+        names = self._names
+        if names.store.can_append:
+            names.store.append_line(names.at(self._last_part or names.first_history_part()), line, flush)
+            return
         self._waiting += line
         if flush or len(self._waiting) >= _PART_BYTES:
             self._flush()
@@ -166,20 +129,19 @@ class BucketHistory(History):
         if self._own_part is None or len(self._written) >= _PART_BYTES:
             self._own_part, self._written = self._names.history_part_after(self._own_part or self._last_part), b""
         text = self._written + self._waiting
-        places.write_file(self._names.at(self._own_part), text)
+        self._names.store.put(self._names.at(self._own_part), text)
         self._written, self._waiting = text, bytearray()
 
     def close(self) -> None:
+        """Write the lines that are only in memory."""
         try:
             if self._waiting:
                 self._flush()
         finally:
             self._waiting = bytearray()  # The lock goes next, so there is no second try.
 
-
-def _unshared(path: str) -> str:
-    """A run that was copied with links gets a history of its own, since the first run's retention goes by its lines."""
-    if os.path.isfile(path) and (os.path.islink(path) or os.stat(path).st_nlink > 1):
-        with in_place_of_link(path) as beside:
-            places.write_file(beside, Path(path).read_bytes())
-    return path
+    def roll_back(self, step: int | None) -> None:
+        """Forget the steps after this one, or all of them."""
+        last = -1 if step is None else step
+        if max(self.records, default=-1) > last:
+            self.append({"rolled_back_to": last}, flush=True)

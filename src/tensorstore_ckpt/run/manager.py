@@ -13,7 +13,7 @@ from types import EllipsisType, FrameType
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
-from ..storage.urls import StorageOptions, Url
+from ..storage.urls import StorageOptions
 from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .arguments import (
@@ -137,7 +137,7 @@ class CheckpointManager:
     def path(self, step: int) -> Path | str:
         """Where a step is, or would be. In a bucket that is a plain address, which holds no credentials."""
         path = self._folder.names.path(whole_number(step, "step", 0))
-        return str(path) if isinstance(path, Url) else Path(path)
+        return str(path) if self._folder.store.is_remote else Path(path)
 
     def should_save(self, step: int, epoch: int | None = None) -> bool:
         """Whether `every`, or a SIGTERM, asks for a save now. With no `every`, each new step does."""

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from ..errors import UnsupportedError, UsageError
-from ..storage import places, requests
-from ..storage.urls import BUCKET_SCHEMES, StorageOptions, Url
-
-# A bucket tells the version of each object as it lists it.
-Listing: TypeAlias = dict[str, requests.Version | None]
+from ..storage import places
+from ..storage.places import store_for
+from ..storage.urls import StorageOptions
 
 # Short enough that a temporary name, which is cut, still shows the whole step.
 _PREFIX = r"\w[\w.-]{0,31}"
@@ -27,20 +23,12 @@ def run_directory(directory: object, storage_options: StorageOptions = None) -> 
     if not isinstance(directory, str | os.PathLike):
         raise UsageError(f"directory must be a path, not a {type(directory).__name__}.")
     path = places.real(places.resolve(directory, storage_options))
-    if isinstance(path, Url) and path.scheme not in BUCKET_SCHEMES:
+    if not store_for(path).can_list:
+        scheme = path.partition("://")[0]
         raise UnsupportedError(
-            f"{path.scheme}:// has no listings, so it cannot hold a run. Use a folder or a bucket, or load one step."
+            f"{scheme}:// has no listings, so it cannot hold a run. Use a folder or a bucket, or load one step."
         )
     return path
-
-
-def listing_of(folder: str) -> Listing:
-    """Sorted, and empty if there is no such folder."""
-    if not isinstance(folder, Url):
-        return dict.fromkeys(places.names_in(folder))
-    with contextlib.suppress(FileNotFoundError):
-        return dict(sorted(requests.list_folder(folder).items()))
-    return {}
 
 
 def prefixes_among(names: Iterable[str]) -> set[str]:
@@ -51,13 +39,13 @@ class Names:
     def __init__(self, directory: str, prefix: str) -> None:
         if not isinstance(prefix, str) or not re.fullmatch(_PREFIX, prefix):
             raise UsageError(f"prefix must be 1 to 32 letters, digits, '_', '.' or '-', not {prefix!r}.")
-        self.directory, self.prefix = directory, prefix
+        self.directory, self.prefix, self.store = directory, prefix, store_for(directory)
 
     def name(self, step: int) -> str:
         return f"{self.prefix}-{step:08d}.tsckpt"
 
     def at(self, name: str) -> str:
-        return places.join(self.directory, name)
+        return self.store.join(self.directory, name)
 
     def path(self, step: int) -> str:
         return self.at(self.name(step))
@@ -75,7 +63,7 @@ class Names:
         return found is not None and self.step_of(f"{found[1]}.tsckpt") is not None
 
     def unused_aside(self, step: int) -> str:
-        taken, name, number = listing_of(self.directory), f"{self.name(step)}.damaged", 1
+        taken, name, number = self.store.names(self.directory), f"{self.name(step)}.damaged", 1
         while name in taken:
             number += 1
             name = f"{self.name(step)}.damaged-{number}"

@@ -19,7 +19,6 @@ from ..sharded.collective import load_sharded, load_whole
 from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
 from ..sharded.rank_state import RankState
-from ..storage import places
 from ..writing.session import SaveReport
 from ..writing.snapshot import Buffers
 from .resuming import Reader
@@ -27,8 +26,7 @@ from .retention import Best
 from .run import Run
 from .sharded_save import ShardedSave
 from .single_process import Call, SingleProcess
-from .step_writer import Draft
-from .vacancy import check_vacant
+from .step_writer import Draft, check_vacant
 
 T = TypeVar("T")
 
@@ -128,7 +126,7 @@ class RankGroup(SingleProcess):
         return _RunStatus(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
 
     def _ask(self, read: Reader[None] | None, path: str, base: Any) -> list[Failure | None]:
-        request = _ReadRequest(read is None, places.split(path)[1], base is not None)
+        request = _ReadRequest(read is None, self.run.folder.store.split(path)[1], base is not None)
         return self._read_as_asked(self._group.announce(request), read)
 
     def _read_as_asked(self, request: _ReadRequest, read: Reader[None] | None) -> list[Failure | None]:

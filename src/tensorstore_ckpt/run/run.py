@@ -9,16 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import CheckpointError, MissingNameError, UsageError
-from ..storage import places
 from ..writing.options import SaveOptions
+from .cleanup import leftovers, remove_leftovers
 from .folder import RunFolder
 from .history import StepRecord
-from .leftovers import leftovers, remove_leftovers
-from .names import listing_of
 from .resuming import Reader, newest_whole, read_step_with, set_aside
 from .retention import Best, Policy
-from .step_writer import StepWriter
-from .vacancy import ensure_vacant
+from .step_writer import StepWriter, ensure_vacant
 
 
 class Run:
@@ -34,14 +31,14 @@ class Run:
 
     def open(self, check: Reader[None]) -> None:
         folder = self.folder
-        places.make_folders(folder.names.directory)
+        folder.store.make_folders(folder.names.directory)
         folder.acquire(take_over=True)
         self.writing = self._was_opened = True
         if folder.latest is not None:  # A default must not cost a run its milestones.
             self.writer.policy = replace(folder.saved_policy, **self._keep)
-        remove_leftovers(folder, leftovers(folder, idle=False))
         vanished = folder.vanished()
-        names = listing_of(folder.names.directory) if vanished else {}
+        remove_leftovers(folder, leftovers(folder, vanished, idle=False))
+        names = folder.store.names(folder.names.directory) if vanished else []
         self.writer.warnings += [self._why_vanished(step) for step in vanished if folder.names.name(step) in names]
         self.writer.warnings += set_aside(folder, newest_whole(check, folder, self.base)[1])
         self.writer.warnings += [f"Step {n} does not load. {error}" for n, error in folder.broken.items()]
@@ -49,7 +46,7 @@ class Run:
     def _why_vanished(self, step: int) -> str:
         """Of a step under whose name something lies all the same."""
         name = self.folder.names.name(step)
-        if places.is_folder(self.folder.names.path(step)):
+        if self.folder.store.is_folder(self.folder.names.path(step)):
             return f"Step {step} has lost its index, and does not load. To keep its pieces, move {name!r}."
         return f"Step {step} is no longer part of the run: {name!r} is now another file, or a link that leads nowhere."
 
@@ -152,7 +149,7 @@ class Run:
         # If this is cut short, the next step drops the history of those that were deleted.
         resumed, self._resumed = self._resumed, False
         folder.delete([later for later in folder.files if later > step])
-        places.flush_folder(folder.names.directory)
+        folder.store.flush_folder(folder.names.directory)
         folder.scan()
         self.writer.warnings += set_aside(folder, {n: error for n, error in folder.broken.items() if n > step})
         folder.history.roll_back(step)

@@ -19,27 +19,26 @@ from ..errors import (
     MissingFileError,
     UnsupportedError,
     damaged,
-    storage_errors,
+    damaged_path,
 )
 from ..format.dtypes import DTYPES
 from ..format.index import INDEX_NAME, attempt_of
 from ..format.manifest import STEP_KEY
 from ..frameworks.base import Recipe
 from ..parallel import Workers
-from ..reading.checkpoint import open_whole
 from ..reading.engine import Request, read_tensors
+from ..reading.live import LiveSource
+from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, ShardedSource, base_reference
 from ..sharded.folder import delete_sharded, is_sharded
-from ..storage import places, requests
-from ..storage.urls import StorageOptions, Url
-from .names import Names, listing_of
+from ..storage.places import store_for
+from ..storage.store import WORTH_A_THREAD, Listing, Version
+from ..storage.urls import StorageOptions
+from .names import Names
 from .retention import Policy
 
 # Of the run's layout: its names, the record in each step, and the history.
 RUN_VERSION = 1
-# S3 copies no larger object in one request.
-_LARGEST_COPY = 5 * 10**9
-_COPY_BLOCK = 16 << 20
 _COPIES_AT_ONCE = 8
 
 
@@ -73,8 +72,8 @@ class StepFile:
 def read_step(names: Names, step: int, path: str) -> StepFile | None:
     """None for a checkpoint that no manager saved as this step."""
     # An empty state stands in for the base, so that none is opened or downloaded.
-    with open_whole(path, "numpy", {}, require_base=False) as checkpoint:
-        source, metadata = checkpoint._source, checkpoint.metadata
+    with contextlib.closing(open_source(path, LiveSource({}, root="base"), require_base=False)) as source:
+        metadata = source.metadata()
         record = metadata.pop(STEP_KEY, None)
         if not isinstance(source, OwnSource) or not isinstance(record, dict) or record.get("step") != step:
             return None
@@ -111,26 +110,22 @@ def _raw_bytes(source: OwnSource) -> int:
     return sum([source.manifest.layouts[index].nbytes for index in source.manifest.arrays.layout])
 
 
-def step_version(path: str) -> object:
-    """None unless there is a file, or a folder with an index. It differs once that has been replaced or written to."""
-    index = places.join(path, INDEX_NAME)
-    if isinstance(path, Url):
-        return places.version_of(path) or places.version_of(index)
-    return places.version_of(index if os.path.isdir(path) else path)
+def step_version(path: str) -> Version | None:
+    """None unless there is a file, or a folder with an index."""
+    store = store_for(path)
+    return store.version(path) or store.version(store.join(path, INDEX_NAME))
 
 
-def version_of_all(path: str, sharded: bool) -> object:
+def version_of_all(path: str, sharded: bool) -> Listing | Version | None:
     """It also differs once a piece has changed."""
-    if not sharded:
-        return places.version_of(path)
-    return {name: listed or places.version_of(places.join(path, name)) for name, listed in listing_of(path).items()}
+    return store_for(path).listing(path) if sharded else store_for(path).version(path)
 
 
 def check_recognisable(path: str) -> None:
     """A file that we saved and that now reads as foreign, such as one full of zeros, is damaged."""
     if is_sharded(path):
         return
-    with contextlib.closing(places.open_file(path)) as file:
+    with contextlib.closing(store_for(path).open(path)) as file:
         if not file.head().startswith(b"PK"):
             raise damaged(path, "it no longer looks like a checkpoint") from None
 
@@ -142,9 +137,9 @@ def read_through(
 
     `share` picks some of the pieces, or of a single file's tensors.
     """
-    with open_whole(path, "numpy", base, storage_options=storage_options) as checkpoint:
-        checkpoint._source.tree()
-        for source, indexes in _parts(checkpoint._source, share):
+    with contextlib.closing(open_source(path, base, storage_options=storage_options)) as whole:
+        whole.tree()
+        for source, indexes in _parts(whole, share):
             wanted = [Request(source.names[index], Recipe(source.tensor(index).arrays, len)) for index in indexes]
             for _ in read_tensors(wanted, threads, None, "Checking"):
                 pass
@@ -161,48 +156,33 @@ def _parts(source: Source, share: slice) -> Iterator[tuple[Source, range]]:
 def is_damage(error: CheckpointError, path: str, outside_base: bool) -> bool:
     """Whether a failed read shows that the step is lost. A refused read may pass, and an outside base can be found."""
     if outside_base:
-        mentions = (repr(path), repr(places.join(path, "piece-"))[:-1])
-        return isinstance(error, CorruptError) and any(mention in str(error) for mention in mentions)
+        found = damaged_path(error)
+        return found is not None and path in (found, os.path.dirname(found))
     return isinstance(error, CorruptError | BaseMismatchError | MissingFileError)
 
 
 def delete_step(path: str, sharded: bool) -> None:
     """Of a link, only the link goes: its target may be a step of another run."""
-    delete_sharded(path) if sharded and not places.is_link(path) else places.remove(path)
+    store = store_for(path)
+    delete_sharded(path) if sharded and not store.is_link(path) else store.delete(path)
 
 
 def move_step(path: str, target: str, check_lock: Callable[[], None]) -> bool:
-    """False if it is not there. A bucket has no rename, so there the step is deleted once all of it has been copied."""
-    if not isinstance(path, Url):
-        with storage_errors(f"rename {path!r}"):
-            try:
-                os.rename(path, target)
-            except FileNotFoundError:
-                return False
-        places.flush_folder(os.path.dirname(path))
-        return True
+    """False if it is not there. Where there is no rename, the step is deleted once all of it has been copied."""
+    store = store_for(path)
+    if store.can_rename:
+        return store.rename(path, target)
     check_lock()
     if sharded := is_sharded(path):
-        pieces = [name for name in listing_of(path) if attempt_of(name)]
-        copies = [partial(_copy, places.join(path, name), places.join(target, name)) for name in (*pieces, INDEX_NAME)]
+        names = [*filter(attempt_of, store.names(path)), INDEX_NAME]
+        *pieces, index = (partial(store.copy, store.join(path, name), store.join(target, name)) for name in names)
         with Workers(_COPIES_AT_ONCE) as workers:
-            list(workers.map((copy, _COPY_BLOCK) for copy in copies[:-1]))
-        copies[-1]()
-    elif places.version_of(path) is None:
+            list(workers.map((copy, WORTH_A_THREAD) for copy in pieces))
+        index()
+    elif store.version(path) is None:
         return False
     else:
-        _copy(path, target)
+        store.copy(path, target)
     check_lock()
     delete_step(path, sharded)
     return True
-
-
-def _copy(path: str, target: str) -> None:
-    assert isinstance(path, Url)
-    assert isinstance(target, Url)
-    if requests.head(path).size <= _LARGEST_COPY:
-        requests.copy(path, target)
-        return
-    with contextlib.closing(places.open_file(path)) as file, places.new_file(target, file.size) as output:
-        for start in range(0, file.size, _COPY_BLOCK):
-            output.write(file.read(start, min(_COPY_BLOCK, file.size - start)))

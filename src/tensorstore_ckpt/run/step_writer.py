@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, UsageError
 from ..format.manifest import STEP_KEY
-from ..storage import places
+from ..sharded.folder import clear_failed_attempts
 from ..writing.options import SaveOptions
 from ..writing.session import SaveReport, Session, for_many_saves
+from .cleanup import remove_leftovers
 from .folder import RunFolder
 from .resuming import Reader, read_step_with
 from .retention import Policy
-from .step_files import RUN_VERSION, StepFile, is_damage, version_of_all
-from .vacancy import check_vacant
+from .step_files import RUN_VERSION, StepFile, is_damage, step_version, version_of_all
 
 # A delta above this share of its base's size does not pay for keeping the base.
 _PAYING_SHARE = 0.5
@@ -139,8 +139,8 @@ class StepWriter:
             self._full_saves_due -= 1
             return None
         base = files[latest].base
-        if places.is_link(self._folder.names.path(latest if base is None else base)):  # Another run may delete it.
-            return None
+        if self._folder.store.is_link(self._folder.names.path(latest if base is None else base)):
+            return None  # Another run may delete it.
         if base is None:
             return None if latest == step else latest
         return base if self._pays(latest, base) else None
@@ -169,3 +169,48 @@ class StepWriter:
                 f"keep_best ranks by {best.metric!r}, but the saved steps have only the metrics {sorted(names)}, and "
                 "are now being deleted. Pass it to save(metrics=), or to record() with the number of a saved step."
             )
+
+
+def ensure_vacant(folder: RunFolder, step: int, sharded: bool) -> None:
+    """Nothing but the latest step is ever written over."""
+    folder.lock.check()
+    path = folder.names.path(step)
+    if folder.latest is not None and step < folder.latest:
+        raise UsageError(
+            f"Cannot save step {step}: the run has reached step {folder.latest}. To go on, resume with load(). To go "
+            "back and delete the later steps, call rewind() with the step to keep. To start over, use a new folder."
+        )
+    if folder.store.is_link(path):
+        raise UsageError(
+            f"Cannot save step {step}: {path!r} is a link, and the save would replace what it leads to. "
+            "Save a later step, or remove the link."
+        )
+    if step == folder.latest:
+        if folder.files[step].sharded != sharded:
+            raise UsageError(
+                f"Cannot save step {step} again: it was saved {'without' if sharded else 'with'} a process group, "
+                "and a file and a folder cannot replace each other safely. Save a later step."
+            )
+        return
+    if step_version(path) is None and folder.store.is_folder(path):
+        if sharded:  # The save refuses other things than pieces.
+            return
+        remove_leftovers(folder, clear_failed_attempts(path, 0, dry_run=True))
+    if folder.store.exists(path):
+        raise _occupied(step, path)
+
+
+def check_vacant(folder: RunFolder, step: int) -> None:
+    """Just before the commit. Writing takes long, and meanwhile another writer may have come."""
+    path = folder.names.path(step)
+    taken = step != folder.latest and step_version(path) is not None
+    folder.lock.check()
+    if taken:
+        raise _occupied(step, path)
+
+
+def _occupied(step: int, path: str) -> UsageError:
+    return UsageError(
+        f"Cannot save step {step}: {path!r} exists, and this manager does not know it as a step. Open the run "
+        "again. If the step is still not among its steps, the file is no step of this run: move it away."
+    )

@@ -11,7 +11,7 @@ import time
 from ..errors import CheckpointError, CorruptError, MissingFileError, StorageError, UsageError
 from ..format.index import INDEX_NAME, Index, attempt_of, encode_index, piece_name, started_at
 from ..reading.sharded_source import read_index
-from ..storage import places
+from ..storage.places import store_for
 
 # No save takes this long, so an attempt of this age that has no index has failed.
 ABANDONED_SECONDS = 24 * 3600
@@ -19,7 +19,8 @@ ABANDONED_SECONDS = 24 * 3600
 
 def is_sharded(path: str) -> bool:
     """Whether a sharded checkpoint has been committed there."""
-    return places.version_of(places.join(path, INDEX_NAME)) is not None
+    store = store_for(path)
+    return store.version(store.join(path, INDEX_NAME)) is not None
 
 
 def _committed(folder: str) -> str | None:
@@ -31,9 +32,10 @@ def _committed(folder: str) -> str | None:
 
 
 def check_target(folder: str) -> None:
-    if places.exists(folder) and not places.is_folder(folder):
+    store = store_for(folder)
+    if store.exists(folder) and not store.is_folder(folder):
         raise UsageError(f"Cannot write a sharded checkpoint at {str(folder)!r}: it is a file. Choose another name.")
-    names = places.names_in(folder)
+    names = store.names(folder)
     if INDEX_NAME in names:
         with contextlib.suppress(CorruptError):
             _committed(folder)  # Refuses that of a newer release.
@@ -45,10 +47,11 @@ def check_target(folder: str) -> None:
 
 
 def check_pieces(folder: str, index: Index) -> None:
-    listed = set(places.names_in(folder))
+    store = store_for(folder)
+    listed = set(store.names(folder))
     for rank in index.pieces.rank:
         name = piece_name(index.write_id, rank)
-        if name not in listed and not places.exists(places.join(folder, name)):  # A listing of NFS may lag.
+        if name not in listed and not store.exists(store.join(folder, name)):  # A listing of NFS may lag.
             raise StorageError(
                 2,
                 f"The piece that rank {rank} wrote is not in {str(folder)!r}. "
@@ -64,8 +67,9 @@ def publish(folder: str, index: Index) -> int:
     data, before = encode_index(index), None
     with contextlib.suppress(CorruptError):
         before = _committed(folder)
-    places.make_folders(folder)
-    places.write_file(places.join(folder, INDEX_NAME), data)
+    store = store_for(folder)
+    store.make_folders(folder)
+    store.put(store.join(folder, INDEX_NAME), data)
     if before not in (None, index.write_id):
         discard(folder, before)
     return len(data)
@@ -73,10 +77,11 @@ def publish(folder: str, index: Index) -> int:
 
 def discard(folder: str, write_id: str | None) -> None:
     """Delete the pieces of an attempt that will never be read. What cannot be deleted is left for `gc`."""
+    store = store_for(folder)
     with contextlib.suppress(CheckpointError, OSError):
-        for name in places.names_in(folder):
+        for name in store.names(folder):
             if write_id is not None and attempt_of(name) == write_id:
-                places.remove(places.join(folder, name))
+                store.delete(store.join(folder, name))
 
 
 def clear_failed_attempts(folder: str, older_than: float = ABANDONED_SECONDS, dry_run: bool = False) -> list[str]:
@@ -85,8 +90,9 @@ def clear_failed_attempts(folder: str, older_than: float = ABANDONED_SECONDS, dr
     An attempt that began less than `older_than` seconds ago is spared, since it may still be running. Pass 0 only if
     nothing can be saving into the folder. A folder that this leaves empty is removed.
     """
+    store = store_for(folder)
     # Listed first, so that an attempt that commits in between is seen as committed.
-    attempts = {name: attempt_of(name) for name in sorted(places.names_in(folder))}
+    attempts = {name: attempt_of(name) for name in store.names(folder)}
     committed, latest_start = _committed(folder), time.time() - older_than
     if committed is None and INDEX_NAME in attempts:  # A broken link, or a stale cache of NFS.
         return []
@@ -96,20 +102,21 @@ def clear_failed_attempts(folder: str, older_than: float = ABANDONED_SECONDS, dr
             return older_than <= 0 and name.startswith(f".{INDEX_NAME}.") and name.endswith(".tmp")
         return attempt != committed and (older_than <= 0 or started_at(attempt) < latest_start)
 
-    failed = [places.join(folder, name) for name, attempt in attempts.items() if has_failed(name, attempt)]
+    failed = [store.join(folder, name) for name, attempt in attempts.items() if has_failed(name, attempt)]
     if not dry_run:
         for path in failed:
-            places.remove(path)
+            store.delete(path)
         if failed and len(failed) == len(attempts):
-            places.remove_folder(folder)
+            store.delete_folder(folder)
     return failed
 
 
 def delete_sharded(folder: str) -> None:
     """Delete a checkpoint into whose folder nothing is being saved. The index goes first, so no part is ever seen."""
-    places.remove(places.join(folder, INDEX_NAME))
-    if places.is_folder(folder):
-        places.flush_folder(folder)
+    store = store_for(folder)
+    store.delete(store.join(folder, INDEX_NAME))
+    if store.is_folder(folder):
+        store.flush_folder(folder)
     clear_failed_attempts(folder, older_than=0)
-    if not places.names_in(folder):
-        places.remove_folder(folder)
+    if not store.names(folder):
+        store.delete_folder(folder)

@@ -1,188 +1,19 @@
-"""Atomic, durable replacement: write under a temporary name, flush, publish in one step, flush the parent."""
-
-from __future__ import annotations
+"""Other names for what is in `local.commit`."""
 
 import contextlib
-import errno
-import io
-import os
-import shutil
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from ..errors import CheckpointError, UnsupportedError, UsageError, storage_errors
-from ..forks import Process
-from . import system
-from .outputs import FileOutput, create_file
+from ..errors import storage_errors
+from .local.commit import TemporaryFile, TemporaryFolder
+from .local.commit import remove_quietly as remove_quietly
 
-
-def make_folders(path: str) -> None:
-    """Create a folder and its parents durably."""
-    if not os.path.exists(path):
-        parent = os.path.dirname(path)
-        make_folders(parent)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path)
-        system.flush_path(parent)
-
-
-def remove_quietly(path: str) -> None:
-    if os.path.isdir(path):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-
-
-def _temporary_beside(path: str, write_id: str) -> str:
-    parent, name = os.path.split(path)
-    return os.path.join(parent, f".{name[:48]}.{write_id}.tmp")
-
-
-def _as_private_as(path: str, mode: int) -> int:
-    """`mode` without the rights of others that `path` does not give, if it exists."""
-    with contextlib.suppress(OSError):
-        mode &= os.stat(path).st_mode | ~0o077
-    return mode
+StagedFile = TemporaryFile
+StagedDirectory = TemporaryFolder
 
 
 @contextlib.contextmanager
 def in_place_of_link(path: str) -> Iterator[str]:
-    """A name to write a file under, durably. It then replaces the link at `path`, and not what that leads to."""
-    beside = _temporary_beside(os.path.abspath(path), os.urandom(16).hex())
-    try:
+    with TemporaryFile(path, follow_link=False).publishing() as staged:
         with storage_errors(f"write {path!r}"):  # What is written over it keeps its mode.
-            create_file(beside, _as_private_as(path, 0o666)).close()
-        yield beside
-        with storage_errors(f"write {path!r}"):
-            os.replace(beside, path)
-            system.flush_path(os.path.dirname(beside))
-    finally:
-        remove_quietly(beside)
-
-
-class Staged:
-    """A target, and the temporary name beside it. Nothing is on the disk until `create`."""
-
-    def __init__(self, label: str, write_id: str) -> None:
-        self.label = label
-        # Through a link, as `open` writes.
-        self.target = os.path.realpath(label)
-        self.parent = os.path.dirname(self.target)
-        self.temporary = _temporary_beside(self.target, write_id)
-        self._process = Process()
-
-    def discard(self) -> None:
-        if self._process.is_current:  # A forked child must leave its parent's work alone.
-            remove_quietly(self.temporary)
-
-
-class StagedFile(Staged):
-    def __init__(self, label: str, write_id: str, part_of: str | None = None) -> None:
-        """It is as private as the file that it replaces, or as the one that it is a `part_of`."""
-        super().__init__(label, write_id)
-        self._mode = _as_private_as(part_of or self.target, 0o666)
-        self._output: FileOutput | None = None
-
-    def prepare(self) -> None:
-        if os.path.isdir(self.target):
-            raise UsageError(f"Cannot write a file at {self.label!r}: it is a directory. Choose another name.")
-        if os.path.exists(self.label) and not os.path.isfile(self.label):
-            raise UsageError(f"Cannot replace {self.label!r}: it is no regular file. Open it and pass the file object.")
-        make_folders(self.parent)
-
-    def create(self, expected_bytes: int | None = None) -> FileOutput:
-        self.prepare()
-        self._output = FileOutput(self.temporary, mode=self._mode)
-        return self._output
-
-    def create_for_library(self) -> io.FileIO:
-        """For a writer that seeks. The caller closes it before `publish`."""
-        self.prepare()
-        return create_file(self.temporary, self._mode)
-
-    def publish(self) -> None:
-        if self._output is None:  # Another library wrote the temporary file.
-            system.flush_path(self.temporary)
-        else:
-            self._output.finish(flush=True)
-        os.replace(self.temporary, self.target)
-        system.flush_path(self.parent)
-
-    def discard(self) -> None:
-        if self._output is not None:
-            with contextlib.suppress(OSError):
-                self._output.close()
-        super().discard()
-
-
-class StagedDirectory(Staged):
-    def __init__(self, label: str, write_id: str, check_replaceable: Callable[[str], None]) -> None:
-        """`check_replaceable` raises unless all that a directory holds may be deleted."""
-        super().__init__(label, write_id)
-        self._check_replaceable = check_replaceable
-
-    def create(self) -> None:
-        occupied = self._occupied()
-        make_folders(self.parent)
-        os.mkdir(self.temporary, _as_private_as(self.target, 0o777))
-        if occupied:  # Find out now, not after the whole write.
-            trials = [os.path.join(self.temporary, name) for name in ("a", "b")]
-            for trial in trials:
-                os.mkdir(trial)
-            self._exchange(*trials)
-            for trial in trials:
-                os.rmdir(trial)
-
-    def publish(self) -> None:
-        """The caller has flushed every file and folder under the temporary name."""
-        try:
-            if os.name != "posix" and not self._occupied() and os.path.isdir(self.target):
-                os.rmdir(self.target)
-            os.rename(self.temporary, self.target)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) or not self._occupied():
-                raise
-            self._exchange(self.temporary, self.target)
-        system.flush_path(self.parent)
-        self.discard()  # Now the old checkpoint, if there was one.
-
-    def _occupied(self) -> bool:
-        if not os.path.exists(self.target):
-            return False
-        if not os.path.isdir(self.target):
-            raise UsageError(f"Cannot write a directory at {self.label!r}: it is a file. Choose another name.")
-        if os.path.ismount(self.target) or os.path.samefile(self.target, os.curdir):
-            raise UsageError(
-                f"Cannot replace {self.label!r}: it is the current directory or a mount point. Save to a name in it."
-            )
-        if not os.stat(self.target).st_mode & stat.S_IWUSR:  # It could be swapped away, but not deleted.
-            raise UsageError(
-                f"Cannot replace {self.label!r}: it is read-only. Make it writable, or choose another name."
-            )
-        while True:  # If another writer swaps the directory meanwhile, what we saw was a mix of two.
-            before = self._version()
-            try:
-                if os.listdir(self.target):
-                    self._check_replaceable(self.target)
-                    return True
-                if self._version() == before:
-                    return False
-            except (CheckpointError, OSError):
-                if self._version() == before:
-                    raise
-
-    def _version(self) -> tuple[int, int]:
-        status = os.stat(self.target)
-        return status.st_ino, status.st_ctime_ns
-
-    def _exchange(self, first: str, second: str) -> None:
-        try:
-            system.exchange(first, second)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
-                raise
-            raise UnsupportedError(
-                f"Cannot replace the directory {self.label!r}: this file system cannot swap directories atomically. "
-                "Save a single file (*.tsckpt), or save under a new name."
-            ) from error
+            staged.create_for_library().close()
+        yield staged.temporary

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import errno
+import importlib
 import io
 import os
-import stat
-import threading
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import (
     CorruptError,
-    MissingFileError,
     ReplacedError,
-    UnsupportedError,
     UsageError,
-    storage_error,
-    storage_errors,
+    corrupt,
 )
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
-from . import system
-from .prefetch import Prefetcher
 
 if TYPE_CHECKING:
-    from .remote_file import RemoteFile
+    from .local.files import LocalFile as LocalFile
 
 
 def closed_error(label: str) -> UsageError:
@@ -39,7 +33,7 @@ def replaced(label: str) -> ReplacedError:
 
 
 def cut_short(label: str, detail: str) -> CorruptError:
-    return CorruptError(f"{label!r} is cut short: {detail}. Copy or download it again, or use an earlier checkpoint.")
+    return corrupt(label, f"is cut short: {detail}. Copy or download it again, or use an earlier checkpoint.")
 
 
 class File(ABC):
@@ -49,10 +43,11 @@ class File(ABC):
     path: str | None = None
     # Differs between two files that have had the same path.
     version: object = None
+    is_remote = False
 
     @property
-    def remote(self) -> RemoteFile | None:
-        return None
+    def remote(self) -> bool | None:
+        return self.is_remote or None
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int: ...
@@ -105,84 +100,6 @@ class Extent(NamedTuple):
     stop: int
 
 
-class Descriptor:
-    """Closes when its last user lets go, so that a read in another thread never meets a reused number."""
-
-    fd = -1
-    _close = staticmethod(os.close)  # Module globals may be gone at interpreter exit.
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __del__(self) -> None:
-        if self.fd >= 0:  # Ctrl-C may have cut `__init__` short.
-            self._close(self.fd)
-
-
-def _open_to_read(path: str, dir_fd: int | None) -> int:
-    """It does not wait for a pipe's writer, but does for a file server to give up its lease."""
-    try:
-        return os.open(path, os.O_RDONLY | system.O_BINARY | system.O_NONBLOCK, dir_fd=dir_fd)
-    except BlockingIOError:
-        return os.open(path, os.O_RDONLY | system.O_BINARY, dir_fd=dir_fd)
-
-
-class LocalFile(File):
-    def __init__(self, path: str, label: str | None = None, dir_fd: int | None = None) -> None:
-        self.label = label or path
-        self.path = os.path.abspath(path) if dir_fd is None else None
-        try:
-            descriptor = Descriptor(_open_to_read(path, dir_fd))
-            status = os.fstat(descriptor.fd)
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR):
-                raise MissingFileError(f"{self.label!r} does not exist. Check the path.") from None
-            raise storage_error(error, f"read {self.label!r}") from error
-        if not stat.S_ISREG(status.st_mode):
-            raise UnsupportedError(f"{self.label!r} is not a regular file. Copy its content to one, or pass the bytes.")
-        self._descriptor: Descriptor | None = descriptor
-        self._seek_lock = None if hasattr(os, "preadv") else threading.Lock()
-        self.size = status.st_size
-        self._prefetcher = Prefetcher(self.size)
-        self.version = (status.st_size, status.st_mtime_ns)
-
-    def _held(self) -> Descriptor:
-        descriptor = self._descriptor
-        if descriptor is None:
-            raise closed_error(self.label)
-        return descriptor
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        descriptor = self._held()
-        self._prefetcher.note_read(descriptor, offset, len(out))
-        try:
-            if self._seek_lock is None:
-                return os.preadv(descriptor.fd, [out[: 1 << 30]], offset)
-            with self._seek_lock, open(descriptor.fd, "rb", buffering=0, closefd=False) as file:
-                file.seek(offset)
-                return file.readinto(out) or 0
-        except OSError as error:
-            raise storage_error(error, f"read {self.label!r}") from error
-
-    def _map(self, offset: int, length: int) -> NDArray:
-        descriptor = self._held()
-        with storage_errors(f"map {self.label!r}"):
-            if os.fstat(descriptor.fd).st_size < offset + length:  # Touching such a page would kill the process.
-                raise cut_short(self.label, "it shrank while it was open")
-            return system.map_private(descriptor.fd, offset, length)
-
-    def confirm_unchanged(self) -> None:
-        descriptor = self._held()
-        with storage_errors(f"read {self.label!r}"):
-            status = os.fstat(descriptor.fd)
-        if (status.st_size, status.st_mtime_ns) != self.version:
-            raise replaced(self.label)
-
-    def close(self) -> None:
-        self._descriptor = None
-        self._prefetcher.close()
-
-
 class MemoryFile(File):
     def __init__(self, data: Bytes) -> None:
         self.label = "<bytes>"
@@ -226,3 +143,10 @@ class FileCursor(io.RawIOBase):
             self._file.read_into(self._position, view)
             self._position += len(view)
         return len(view)
+
+
+def __getattr__(name: str) -> Any:
+    """`LocalFile` is in `local.files`."""
+    if name != "LocalFile":
+        raise AttributeError(name)
+    return importlib.import_module(".local.files", __package__).LocalFile

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import errno
+import importlib
 import io
-import os
 from abc import ABC, abstractmethod
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 
 from ..format.checksums import Bytes
-from . import system
-from .writeback import EarlyFlushes, Writeback
+
+if TYPE_CHECKING:
+    from .local.writeback import FileOutput as FileOutput
 
 _BUFFER_BYTES = 256 << 10
 
@@ -44,43 +45,6 @@ class Output(ABC):
             view = view[self._write_some(view) :]
 
 
-def create_file(path: str, mode: int) -> io.FileIO:
-    """It has `mode`, less the umask, from its first moment: a later `chmod` would not shut out who has opened it."""
-    return io.FileIO(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
-
-
-class FileOutput(Output):
-    """A new file."""
-
-    def __init__(self, path: str, shared: EarlyFlushes | None = None, mode: int = 0o666) -> None:
-        """The caller must finish the flushes that it has `shared` among several files."""
-        super().__init__()
-        self._flushes = EarlyFlushes()
-        self._file = create_file(path, mode)
-        self._written = 0
-        self._writeback = Writeback(self._file, shared or self._flushes)
-
-    def _write_some(self, data: memoryview) -> int:
-        count = os.write(self._file.fileno(), data)
-        self._written += count
-        self._writeback.follow(self._written)
-        return count
-
-    def finish(self, flush: bool) -> None:
-        """Write what is left and close. Without `flush` the caller must flush the file by its path."""
-        self.drain()
-        if flush:
-            system.flush(self._file.fileno())
-        else:
-            self._writeback.start(self._written)
-        self._flushes.finish()
-        self.close()
-
-    def close(self) -> None:
-        self._flushes.close()
-        self._file.close()
-
-
 class StreamOutput(Output):
     """The caller's binary file object, which stays open."""
 
@@ -100,3 +64,10 @@ class StreamOutput(Output):
         self.drain()
         if hasattr(self._stream, "flush"):
             self._stream.flush()
+
+
+def __getattr__(name: str) -> Any:
+    """`FileOutput` is in `local.writeback`."""
+    if name != "FileOutput":
+        raise AttributeError(name)
+    return importlib.import_module(".local.writeback", __package__).FileOutput

@@ -1,24 +1,25 @@
-"""Remote ranges that will be read soon, merged into few requests that run in parallel ahead of the reader."""
+"""Reading ahead of a reader. It only saves time.
+
+A `Streak` tells that a reader who announced nothing is going through a file. A disk then fills the page cache. The
+ranges of a server, guessed so or announced, are merged into few parallel requests and held in a `ReadAhead`.
+"""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import threading
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..errors import CheckpointError
 from ..forks import Process
 from ..format.checksums import Bytes
 from ..format.limits import MAX_CHAIN
 from ..parallel import Task, Workers
-
-if TYPE_CHECKING:
-    from .files import Extent
-    from .remote_file import RemoteFile
+from .files import Extent, File
 
 SPAN_BYTES = 8 << 20
 # Headers and padding lie between chunks. Fetching them costs less than another request.
@@ -28,12 +29,42 @@ _AHEAD_SPANS = 4 * _CONNECTIONS
 _AHEAD_BYTES = _CONNECTIONS * SPAN_BYTES
 # Threads finish their chunks out of order, so a span stays for a while after a later one was read.
 _BEHIND_BYTES = 32 << 20
+_MOST_SKIPPED_BYTES = 64 << 20
+
+
+class Streak:
+    """The reads that follow each other through a file. Its counts are estimates, so they change with no lock."""
+
+    def __init__(self, slack_bytes: int) -> None:
+        """A read may be `slack_bytes` from the end of the streak, since threads take turns."""
+        self._slack_bytes = slack_bytes
+        self._start = self.stop = self.reads = self.nbytes = 0
+
+    def note(self, offset: int, length: int) -> bool:
+        """False if the read begins a new streak, because it lies elsewhere or too much has been skipped."""
+        stop = max(self.stop, offset + length)
+        dense = stop - self._start <= 2 * (self.nbytes + length) + _MOST_SKIPPED_BYTES
+        if dense and abs(offset - self.stop) <= self._slack_bytes:
+            self.stop, self.reads, self.nbytes = stop, self.reads + 1, self.nbytes + length
+            return True
+        self._start, self.stop, self.reads, self.nbytes = offset, offset + length, 0, length
+        return False
+
+
+class FetchedFile(File):
+    """A file whose reads look into its `read_aheads` before they make a request."""
+
+    read_aheads: list[ReadAhead]
+
+    @abstractmethod
+    def fetch(self, start: int, stop: int) -> Bytes:
+        """A range, with no regard to what is being read ahead."""
 
 
 class _Span:
     __slots__ = ("file", "revived", "start", "stop", "task", "unread")
 
-    def __init__(self, file: RemoteFile, start: int, stop: int) -> None:
+    def __init__(self, file: FetchedFile, start: int, stop: int) -> None:
         self.file, self.start, self.stop = file, start, stop
         self.unread = stop - start
         self.revived = False
@@ -43,10 +74,10 @@ class _Span:
 def _merged(extents: Iterable[Extent]) -> list[_Span]:
     """In the order of their first use. A delta and its base take turns, so each file has a span that may still grow."""
     spans: list[_Span] = []
-    growing: dict[RemoteFile, _Span] = {}
+    growing: dict[FetchedFile, _Span] = {}
     for extent in extents:
-        file = extent.file.remote
-        if file is None:
+        file = extent.file
+        if not isinstance(file, FetchedFile):
             continue
         for start in range(extent.start, extent.stop, SPAN_BYTES):
             stop, span = min(start + SPAN_BYTES, extent.stop), growing.get(file)
@@ -61,7 +92,7 @@ def _merged(extents: Iterable[Extent]) -> list[_Span]:
 class ReadAhead:
     """Until it is closed, reads of the extents are served from a window that moves with them.
 
-    It only saves time: a read that it does not cover goes to the server. With `guessed`, the window starts small.
+    A read that it does not cover goes to the server. With `guessed`, the window starts small.
     """
 
     def __init__(self, extents: Iterable[Extent], guessed: bool = False) -> None:
@@ -71,7 +102,7 @@ class ReadAhead:
             return
         self._guessed = guessed
         self._positions = [0, *itertools.accumulate(span.stop - span.start for span in self._spans)]
-        self._by_file: dict[RemoteFile, list[tuple[int, int]]] = {}
+        self._by_file: dict[FetchedFile, list[tuple[int, int]]] = {}
         for number, span in enumerate(self._spans):
             self._by_file.setdefault(span.file, []).append((span.start, number))
         # Each file of a chain of deltas is in the middle of a span of its own.
@@ -87,7 +118,7 @@ class ReadAhead:
         if not guessed:
             self._move_window(0)
 
-    def take(self, file: RemoteFile, offset: int, length: int) -> Bytes | None:
+    def take(self, file: FetchedFile, offset: int, length: int) -> Bytes | None:
         """The bytes from `offset` on, as far as one span has them."""
         starts = self._by_file[file]
         place = bisect.bisect(starts, (offset, len(self._spans))) - 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
+from urllib.parse import urlsplit
 
 from ..errors import UnsupportedError, UsageError
 
@@ -15,8 +17,6 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 BUCKET_SCHEMES = ("s3", "gs", "az")
 SCHEMES = (*BUCKET_SCHEMES, "http", "https", "hf")
 MANGLED_URL = re.compile(r"\s*(" + "|".join(SCHEMES) + r"):[/\\]", re.IGNORECASE)
-
-_WEB = re.compile(r"(?:(?P<user>[^/?#]*)@)?(?P<rest>[^?#]*)(?:\?(?P<query>[^#]*))?(?:#.*)?", re.DOTALL)
 
 
 class Url(str):
@@ -51,21 +51,28 @@ class Url(str):
             self.root + posixpath.normpath(f"/{key.lstrip('/')}").rstrip("/"), self.options, self.user, self.query
         )
 
+    def child(self, *names: str) -> Url:
+        return self.at("/".join([self.key, *names]))
+
 
 def parse_url(text: str, storage_options: StorageOptions) -> Url:
     scheme, _, rest = text.partition("://")
     scheme = scheme.lower()
     if scheme not in SCHEMES:  # Only the scheme is shown: the rest may hold credentials.
         raise UnsupportedError(f"Cannot use a {scheme}:// address. Use a path, or one of {', '.join(SCHEMES)}.")
-    user = query = ""
-    if scheme in ("http", "https") and (web := _WEB.fullmatch(rest)):
-        user, rest, query = web["user"] or "", web["rest"], web["query"] or ""
-    if scheme != "hf" and not re.fullmatch(r"[\w.-]+(?::\d+)?|\[[0-9A-Fa-f:]+\](?::\d+)?", rest.partition("/")[0]):
+    host = user = query = ""
+    with contextlib.suppress(ValueError):  # Its text may hold a password.
+        parts = urlsplit(text)
+        if scheme in ("http", "https"):  # In a bucket, "?" and "#" are a part of the key.
+            user, _, authority = parts.netloc.rpartition("@")
+            rest, query = authority + parts.path, parts.query
+        host, _ = rest.partition("/")[0], parts.port
+    if scheme != "hf" and not re.fullmatch(r"[\w.\[-][\w.:\]-]*", host):
         raise UsageError(
             f"The {scheme}:// address has no valid bucket or host. Credentials belong in storage_options=."
         )
     url = Url(f"{scheme}://{rest}", _options_for(scheme, storage_options), user, query)
-    if url.key and any(segment in ("", ".", "..") or not segment.isprintable() for segment in url.key.split("/")):
+    if not text.isprintable() or (url.key and not {"", ".", ".."}.isdisjoint(url.key.split("/"))):
         raise UsageError(f"{url!r} has an empty, '.' or '..' segment, or a control character. Write the plain key.")
     return url
 

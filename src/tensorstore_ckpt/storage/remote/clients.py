@@ -9,9 +9,9 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote
 
-from ..errors import UnsupportedError
-from ..forks import after_fork
-from .urls import Url
+from ...errors import UnsupportedError
+from ...forks import after_fork
+from ..urls import Url
 
 _RETRIES = {"max_retries": 5, "retry_timeout": timedelta(minutes=3)}
 # The clock of `read_timeout` also runs while a request is sent, so an upload can only have a limit on the whole.

@@ -1,19 +1,22 @@
-"""An object that is written front to back, and appears whole or not at all."""
+"""Objects that are written front to back, and appear whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import queue
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
-from ..errors import StorageError, UsageError
-from ..forks import Process
-from ..format.grid import ceil_div
-from ..parallel import Thread
+from ...errors import CheckpointError, StorageError, UnsupportedError, UsageError
+from ...forks import Process
+from ...format.grid import ceil_div
+from ...parallel import Task, Thread, Workers
+from ..outputs import Output
+from ..store import WORTH_A_THREAD, StagedFile, StagedFolder, Store
+from ..urls import Url
 from . import requests
-from .outputs import Output
-from .urls import Url
 
 # S3 and Google allow 10,000 parts of 5 MiB to 5 GiB, and Azure 50,000 of up to 4000 MiB.
 MOST_PARTS = 10_000
@@ -21,6 +24,8 @@ _PART_SIZES = range(5 << 20, (4000 << 20) + 1)
 _USUAL_PART_BYTES = 16 << 20
 _PART_BYTES_FOR_UNKNOWN_SIZE = 64 << 20
 _PARTS_IN_FLIGHT = 4
+_OBJECTS_IN_FLIGHT = 16
+_BYTES_IN_FLIGHT = 64 << 20
 
 
 def part_bytes_for(url: Url, expected_bytes: int | None) -> int:
@@ -111,8 +116,10 @@ class Upload(Output):
             self._hand_over(False)
 
 
-class StagedUpload:
-    """What `StagedFile` is for a local file. The store shows nothing until the upload is complete."""
+class StagedUpload(StagedFile):
+    """The store shows nothing until the upload is complete."""
+
+    target: Url
 
     def __init__(self, url: Url) -> None:
         requests.check_writable(url)
@@ -131,3 +138,65 @@ class StagedUpload:
     def discard(self) -> None:
         if self._upload is not None:
             self._upload.abort()
+
+
+class FolderUpload(StagedFolder):
+    """Its objects go straight to an unused prefix, which the first one claims. The last one waits for the others."""
+
+    target: Url
+
+    def __init__(self, store: Store, url: Url, claim: tuple[str, bytes]) -> None:
+        requests.check_writable(url)
+        self.label, self.target = str(url), url.child()
+        self._store, self._claim = store, claim
+        self._workers = Workers(_OBJECTS_IN_FLIGHT)
+        self._written: list[Url] = []
+        self._ending: deque[tuple[Upload, Task[None]]] = deque()
+        self._upload: Upload | None = None
+        self._process = Process()
+
+    def create(self) -> None:
+        refusal = UnsupportedError(
+            f"Cannot write {self.target!r}: there are objects under it, and a store cannot replace a directory "
+            "atomically. Save a single file (*.tsckpt), save under a new name, or delete them first."
+        )
+        if self._store.exists(self.target):
+            raise refusal
+        key, content = self._claim
+        try:
+            requests.put(self.target.child(key), content, replacing=False)
+        except StorageError as error:
+            raise refusal if error.errno == requests.CONDITION_FAILED else error from None
+        self._written.append(self.target.child(key))
+
+    def begin(self, key: str, most_bytes: int) -> Upload:
+        ending = self._ending
+        if self._upload is not None:
+            ending.append((self._upload, self._workers.submit(self._upload.finish, WORTH_A_THREAD)))
+            self._upload = None
+        while len(ending) > _OBJECTS_IN_FLIGHT or sum(upload.position for upload, _ in ending) > _BYTES_IN_FLIGHT:
+            ending.popleft()[1].result()
+        self._written.append(self.target.child(key))
+        self._upload = Upload(self._written[-1], part_bytes_for(self.target, most_bytes))
+        return self._upload
+
+    def publish(self) -> None:
+        assert self._upload is not None
+        while self._ending:
+            self._ending.popleft()[1].result()
+        self._written = []  # From here on it may be visible, even if the reply is lost.
+        self._upload.finish()
+
+    def discard(self) -> None:
+        if not self._process.is_current:
+            return
+        with contextlib.closing(self._workers), contextlib.suppress(CheckpointError):
+            if self._upload is not None:
+                self._upload.abort()
+            for _, task in self._ending:
+                with contextlib.suppress(CheckpointError):
+                    task.result()
+            written, self._written = self._written, []
+            for urls in (written[1:], written[:1]):  # The claim goes last.
+                for _ in self._workers.map((partial(self._store.delete, url), WORTH_A_THREAD) for url in urls):
+                    pass

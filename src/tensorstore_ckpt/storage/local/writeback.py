@@ -1,4 +1,4 @@
-"""Has the disk take new files while they are being written, so that the flush at the end finds little to do."""
+"""Writes new files, which the disk takes meanwhile, so that the flush at the end finds little to do."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import io
 import os
 from functools import partial
 
-from ..parallel import Thread
+from ...parallel import Thread
+from ..outputs import Output
 from . import system
 
 _WRITEBACK_BYTES = 4 << 20
@@ -68,3 +69,40 @@ class Writeback:
         if end > start:
             system.start_writeback(self._file.fileno(), start, end - start)
             self._flushes.note(self._file, end - start)
+
+
+def create_file(path: str, mode: int) -> io.FileIO:
+    """It has `mode`, less the umask, from its first moment: a later `chmod` would not shut out who has opened it."""
+    return io.FileIO(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode))
+
+
+class FileOutput(Output):
+    """A new file."""
+
+    def __init__(self, path: str, shared: EarlyFlushes | None = None, mode: int = 0o666) -> None:
+        """The caller must finish the flushes that it has `shared` among several files."""
+        super().__init__()
+        self._flushes = EarlyFlushes()
+        self._file = create_file(path, mode)
+        self._written = 0
+        self._writeback = Writeback(self._file, shared or self._flushes)
+
+    def _write_some(self, data: memoryview) -> int:
+        count = os.write(self._file.fileno(), data)
+        self._written += count
+        self._writeback.follow(self._written)
+        return count
+
+    def finish(self, flush: bool) -> None:
+        """Write what is left and close. Without `flush` the caller must flush the file by its path."""
+        self.drain()
+        if flush:
+            system.flush(self._file.fileno())
+        else:
+            self._writeback.start(self._written)
+        self._flushes.finish()
+        self.close()
+
+    def close(self) -> None:
+        self._flushes.close()
+        self._file.close()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
-from ..errors import CheckpointError, MissingFileError, StorageError, UnsupportedError
-from ..forks import Process
-from ..format.checksums import Bytes
-from ..format.dtypes import NDArray
+from ...errors import CheckpointError, MissingFileError, StorageError, UnsupportedError, damaged
+from ...forks import Process
+from ...format.checksums import Bytes
+from ...format.dtypes import NDArray
+from ..files import Extent, File, closed_error, replaced
+from ..read_ahead import SPAN_BYTES, FetchedFile, ReadAhead, Streak
+from ..store import OpenFolder, Version
+from ..urls import Url
 from . import requests
-from .files import Extent, File, closed_error, replaced
-from .read_ahead import SPAN_BYTES, ReadAhead
-from .urls import Url
 
 # Enough for the locator, the manifest and the chunk table of a model of a few hundred MB.
 _TAIL_BYTES = 192 << 10
@@ -23,40 +27,36 @@ _STREAK = 3
 _GUESS_BYTES = 1 << 30
 
 
-class RemoteFile(File):
-    version: requests.Version | None
+class RemoteFile(FetchedFile):
+    is_remote = True
+    version: Version | None
 
-    def __init__(self, url: Url, lazy: bool = False) -> None:
-        """A `lazy` one makes no request, and is pinned by its first read."""
+    def __init__(self, url: Url, why_missing: Callable[[], CheckpointError] | None = None) -> None:
+        """With `why_missing` it makes no request yet, and is pinned by its first read."""
         self.label, self.path = str(url), url
-        self.read_aheads: list[ReadAhead] = []
-        self._url = url
+        self.read_aheads = []
+        self._url, self._why_missing = url, why_missing
         self._closed = False
         self._process = Process()
         # The object's end, and the last small read, each with its position.
         self._tail = self._block = (0, memoryview(b""))
-        self._last_stop = self._streak = 0
+        self._streak = Streak(SPAN_BYTES // 4)
         self._guessed: ReadAhead | None = None
-        if not lazy:
+        if why_missing is None:
             self._read_tail()
-
-    @property
-    def remote(self) -> RemoteFile:
-        return self
 
     @property
     def size(self) -> int:  # type: ignore[override]
         return (self.version or self._read_tail()).size
 
-    def missing(self, error: MissingFileError) -> CheckpointError:
-        """What it means that the object does not exist."""
-        return error
+    def _missing(self, error: MissingFileError) -> CheckpointError:
+        return self._why_missing() if self._why_missing else error
 
-    def _read_tail(self) -> requests.Version:
+    def _read_tail(self) -> Version:
         try:
             data, version = requests.get(self._url, _TAIL_BYTES)
         except MissingFileError as error:
-            raise self.missing(error) from None
+            raise self._missing(error) from None
         except StorageError as error:  # Azure takes no range from the end, and an empty object no range at all.
             if error.errno != requests.RANGE_REFUSED:
                 raise
@@ -64,7 +64,7 @@ class RemoteFile(File):
         self._tail, self.version = (version.size - len(data), data), version
         return version
 
-    def _tail_by_size(self) -> tuple[Bytes, requests.Version]:
+    def _tail_by_size(self) -> tuple[Bytes, Version]:
         size = requests.head(self._url).size
         try:
             if size > _TAIL_BYTES:
@@ -82,7 +82,6 @@ class RemoteFile(File):
         return requests.get(self._url)
 
     def fetch(self, start: int, stop: int) -> Bytes:
-        """A range, with no regard to what is being read ahead."""
         if self._closed:
             raise closed_error(self.label)
         pinned, (tail_start, tail) = self.version, self._tail
@@ -91,7 +90,7 @@ class RemoteFile(File):
         try:
             data, version = requests.get(self._url, (start, stop), pinned)
         except MissingFileError as error:
-            raise self.missing(error) if pinned is None else replaced(self.label) from None
+            raise self._missing(error) if pinned is None else replaced(self.label) from None
         except StorageError as error:
             if error.errno == requests.RANGE_REFUSED and pinned is None:
                 super()._check_range(start, stop - start)  # Reads the tail, which may be all that there is.
@@ -148,12 +147,11 @@ class RemoteFile(File):
 
     def _guess(self, offset: int, length: int) -> bool:
         """Reads ahead for those who announce nothing, such as `verify` and other libraries. Says whether it does."""
-        self._streak = self._streak + 1 if abs(offset - self._last_stop) <= SPAN_BYTES // 4 else 0
-        self._last_stop = offset + length
-        following = self._streak >= _STREAK
+        self._streak.note(offset, length)
+        following = self._streak.reads >= _STREAK
         if not following and length <= 2 * SPAN_BYTES:
             return False
-        self._streak = 0
+        self._streak.reads = 0
         stop = max(offset + length, min(offset + _GUESS_BYTES, self.size) if following else 0)
         self._replace_guess(ReadAhead([Extent(self, offset, stop)], guessed=following))
         return True
@@ -167,3 +165,28 @@ class RemoteFile(File):
         self._closed = True
         self._tail = self._block = (0, memoryview(b""))
         self._replace_guess(None)
+
+
+class RemoteFolder(OpenFolder):
+    """Nothing holds a prefix in place. If another tool replaces its objects, only their checksums can tell."""
+
+    def __init__(self, url: Url) -> None:
+        self._url, self.path = url, url.child()
+        self._closed = False
+        self._files: dict[str, File] = {}
+
+    def file(self, key: str) -> File:
+        if self._closed:
+            raise closed_error(self._url)
+        if key not in self._files:
+            missing = partial(damaged, self._url, f"its object {key!r} is missing")
+            self._files.setdefault(key, RemoteFile(self._url.child(key), missing))
+        return self._files[key]
+
+    def size(self) -> int:
+        return sum(found.size for found in requests.list_folder(self._url, recursive=True).values() if found)
+
+    def close(self) -> None:
+        self._closed = True
+        for file in self._files.values():
+            file.close()

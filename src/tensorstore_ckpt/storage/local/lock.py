@@ -9,9 +9,10 @@ import sys
 import warnings
 import weakref
 
-from ..errors import CheckpointWarning, StorageError, storage_errors
-from ..forks import Process, after_fork
-from ..storage.files import Descriptor
+from ...errors import CheckpointWarning, StorageError, storage_errors
+from ...forks import after_fork
+from ..store import WriterLock
+from .files import Descriptor
 
 if sys.platform == "win32":
     import msvcrt
@@ -31,34 +32,11 @@ _NAME = ".tsckpt.lock"
 _held: weakref.WeakSet[FileLock] = weakref.WeakSet()
 
 
-class WriterLock:
-    """The right to write in a folder. This one is nobody's, and does nothing."""
-
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        self._process = Process()
-        # Whether `check` has found that another writer took over.
-        self.lost = False
-
-    @property
-    def is_ours(self) -> bool:
-        return self._process.is_current
-
-    def check_process(self) -> None:
-        self._process.check(f"A forked process cannot use the writer of {self._directory!r}. Open it readonly there.")
-
-    def check(self) -> None:
-        """Raise if the right has passed to another writer."""
-
-    def release(self) -> None:
-        pass
-
-
 class FileLock(WriterLock):
-    def __init__(self, directory: str) -> None:
-        super().__init__(directory)
-        with storage_errors(f"write in {directory!r}"):
-            fd = os.open(os.path.join(directory, _NAME), os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        with storage_errors(f"write in {folder!r}"):
+            fd = os.open(os.path.join(folder, _NAME), os.O_RDWR | os.O_CREAT, 0o666)
             self._descriptor: Descriptor | None = Descriptor(fd)
             _held.add(self)
             try:
@@ -71,13 +49,13 @@ class FileLock(WriterLock):
         if error.errno in (errno.EAGAIN, errno.EACCES):
             raise StorageError(
                 errno.EBUSY,
-                f"{self._directory!r} has a writer already. Close that CheckpointManager or end its process, "
+                f"{self._folder!r} has a writer already. Close that CheckpointManager or end its process, "
                 "or follow the run with readonly=True.",
             ) from None
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
             raise error
-        message = f"The file system of {self._directory!r} has no locks. Make sure that only one process writes there."
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
+        message = f"The file system of {self._folder!r} has no locks. Make sure that only one process writes there."
+        warnings.warn(message, CheckpointWarning, stacklevel=5)
 
     def release(self) -> None:
         if self._descriptor is not None:

@@ -1,18 +1,18 @@
-"""Work on a run from outside its job: finding it in a folder, and deleting what it no longer needs."""
+"""Deletes what a run no longer needs: the leftovers of failed saves, and for `tsckpt gc` the surplus steps."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ..errors import CheckpointError, MissingFileError, UsageError
+from ..errors import CheckpointError, CorruptError, MissingFileError, UnsupportedError, UsageError
 from ..format.index import INDEX_NAME, attempt_of
-from ..sharded.folder import ABANDONED_SECONDS, clear_failed_attempts
-from ..storage import places
+from ..sharded.folder import ABANDONED_SECONDS, clear_failed_attempts, is_sharded
+from ..storage.places import store_for
 from .folder import RunFolder
-from .leftovers import leftovers, remove_leftovers
-from .names import listing_of, prefixes_among, run_directory
+from .names import prefixes_among, run_directory
 from .resuming import read_step_with
 from .retention import Policy
 from .step_files import read_through
@@ -27,12 +27,38 @@ class Collection:
     freed_bytes: int
 
 
+def leftovers(folder: RunFolder, spared: Sequence[int], idle: bool) -> list[str]:
+    """Their paths, but for those of the `spared` steps. `idle` says that no earlier writer can still be committing."""
+    names, store, found = folder.names, folder.store, []
+    for name, version in store.listing(names.directory).items():
+        path = names.at(name)
+        if store.is_link(path):
+            continue
+        if names.is_temporary(name):
+            found.append(path)
+        elif version is None and names.step_of(name) not in (None, *spared):
+            # If such a writer is saving a step again, it is about to delete the old pieces in favour of these.
+            age = ABANDONED_SECONDS if not (idle or store.has_locks) and is_sharded(path) else 0
+            with contextlib.suppress(CorruptError, UnsupportedError):  # With no index to go by, any piece may count.
+                found += clear_failed_attempts(path, age, dry_run=True)
+    return found
+
+
+def remove_leftovers(folder: RunFolder, paths: Sequence[str]) -> None:
+    if paths:
+        folder.lock.check()  # After the listing, so that none of them can be a later writer's.
+    for path in paths:
+        folder.store.discard(path)
+    for parent in {folder.store.split(path)[0] for path in paths} - {folder.names.directory}:
+        folder.store.delete_folder(parent)
+
+
 def find_run(directory: str, prefix: str | None) -> RunFolder:
     """The scanned run. `prefix` may be left out if the folder holds only one."""
     path = run_directory(directory)
-    if not places.is_folder(path):
+    if not store_for(path).is_folder(path):
         raise MissingFileError(f"{path!r} is not a folder. Name the one that the CheckpointManager was given.")
-    prefixes = prefixes_among(listing_of(path))
+    prefixes = prefixes_among(store_for(path).names(path))
     if not prefixes:
         raise MissingFileError(f"{path!r} holds no run. Name the folder that the CheckpointManager was given.")
     if prefix not in prefixes and (prefix is not None or len(prefixes) > 1):
@@ -45,7 +71,7 @@ def find_run(directory: str, prefix: str | None) -> RunFolder:
 def collect_pieces(directory: str, dry_run: bool, force: bool) -> Collection | None:
     """Clear the failed attempts in the folder of one sharded checkpoint. None for any other folder."""
     path = run_directory(directory)
-    names = listing_of(path) if places.is_folder(path) else {}
+    names = store_for(path).names(path) if store_for(path).is_folder(path) else []
     if prefixes_among(names) or not (INDEX_NAME in names or any(map(attempt_of, names))):
         return None
     cleared = clear_failed_attempts(path, 0 if force else ABANDONED_SECONDS, dry_run)
@@ -69,7 +95,7 @@ def collect_garbage(
         kept = folder.reasons(adjust(folder.saved_policy))
         doomed = [step for step in folder.files if step not in kept]
         freed = sum(folder.files[step].stored_bytes for step in doomed)
-        left = leftovers(folder, idle=True)
+        left = leftovers(folder, folder.vanished(), idle=True)
         if doomed:
             _check_latest(folder, max(kept.keys() | folder.broken.keys()))
         if not dry_run:

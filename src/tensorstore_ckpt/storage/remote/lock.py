@@ -1,4 +1,4 @@
-"""One writer for each run in a bucket, which has no locks: an object names the writer, and the newest opener wins."""
+"""One writer for each folder. A bucket has no locks: an object names the writer, and the newest opener wins."""
 
 from __future__ import annotations
 
@@ -6,27 +6,27 @@ import contextlib
 import errno
 import os
 
-from ..errors import CheckpointError, MissingFileError, StorageError
-from ..storage import requests
-from ..storage.urls import Url
-from .lock import WriterLock
+from ...errors import CheckpointError, MissingFileError, StorageError
+from ..store import Version, WriterLock
+from ..urls import Url
+from . import requests
 
 _NAME = ".tsckpt.owner"
 _CLOSED = b"closed "
 
 
-class Ownership(WriterLock):
-    def __init__(self, directory: Url, take_over: bool) -> None:
+class OwnerLock(WriterLock):
+    def __init__(self, folder: Url, take_over: bool) -> None:
         """Without `take_over`, the last writer must have closed the run."""
-        super().__init__(directory)
-        self._url = directory.at(f"{directory.key}/{_NAME}")
+        super().__init__(folder)
+        self._url = folder.child(_NAME)
         self._token = os.urandom(16).hex().encode() + b"\n"
-        self._version: requests.Version | None = None
+        self._version: Version | None = None
         text, version = self._read()
         if version is not None and not (take_over or text.startswith(_CLOSED)):
             raise StorageError(
                 errno.EBUSY,
-                f"{directory!r} has a writer, or its last one did not close it. If no job writes there, pass --force.",
+                f"{folder!r} has a writer, or its last one did not close it. If no job writes there, pass --force.",
             )
         try:
             self._version = requests.put(self._url, b"open " + self._token, replacing=version or False)
@@ -40,7 +40,7 @@ class Ownership(WriterLock):
             self.check()
             self._version = found
 
-    def _read(self) -> tuple[bytes, requests.Version | None]:
+    def _read(self) -> tuple[bytes, Version | None]:
         try:
             data, version = requests.get(self._url)
         except MissingFileError:
@@ -52,7 +52,7 @@ class Ownership(WriterLock):
         if self.lost:
             raise StorageError(
                 errno.EBUSY,
-                f"Another writer has taken over {self._directory!r}, so this one saves and deletes nothing more. "
+                f"Another writer has taken over {self._folder!r}, so this one saves and deletes nothing more. "
                 "End this job. To look at a run without taking it over, open it with readonly=True.",
             )
 
