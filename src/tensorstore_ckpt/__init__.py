@@ -118,10 +118,21 @@ _HOMES = {
 
 if not _typing.TYPE_CHECKING:
 
+    def _imported(home: str, name: str) -> object:
+        try:
+            return getattr(_importlib.import_module(f".{home}", __name__), name)
+        except (ImportError, AttributeError) as error:
+            if "partially initialized" not in str(error):  # Python has no type of error for this.
+                raise
+            raise UsageError(
+                f"Cannot use {name} from a signal handler while the program is importing it. Import it before you "
+                "install the handler, or use a CheckpointManager with handle_sigterm=True."
+            ) from error
+
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                return globals().setdefault(name, getattr(_importlib.import_module(f".{home}", __name__), name))
+                return globals().setdefault(name, _imported(home, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -59,11 +59,12 @@ class Thread:
 
     After `join` the job has either ended or will never run, wherever `start` was interrupted. An interrupted
     `threading.Thread.join` takes a live thread for dead, and an interrupted `Event.wait` can keep its lock.
+    It is a daemon, since starting and joining any other thread take a lock that a signal handler could wait for.
     """
 
-    def __init__(self, job: Callable[[], object], name: str, daemon: bool = True) -> None:
+    def __init__(self, job: Callable[[], object], name: str) -> None:
         self._job = [job]
-        self._name, self._daemon, self._process = name, daemon, Process()
+        self._name, self._process = name, Process()
         self._decision: dict[str, bool] = {}
         self._waiters: list[threading.Lock] = []
         self._native: threading.Thread | None = None
@@ -78,8 +79,10 @@ class Thread:
     def start(self) -> bool:
         """False if the job will never run: no thread can be had, or `join` came first."""
         try:
-            threading.Thread(target=self._run, name=self._name, daemon=self._daemon).start()
-        except RuntimeError:  # At interpreter exit, or out of threads.
+            threading.Thread(target=self._run, name=self._name, daemon=True).start()
+        except RuntimeError as error:  # At interpreter exit, or out of threads.
+            if isinstance(error.__context__, KeyboardInterrupt):  # Or Ctrl-C has upset a lock of `threading`.
+                raise error.__context__ from None
             return self._decide(False)
         return self._decide(True)
 

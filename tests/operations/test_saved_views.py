@@ -119,3 +119,10 @@ def test_a_view_does_not_replace_a_step_that_others_may_need(tmp_path):
     with pytest.raises(tc.UsageError, match="other steps of its run may need it"):
         tc.convert(tc.open(step, rename=RENAME), step)
     assert_same(tc.load(step), STATE)
+
+
+def test_a_view_that_is_saved_over_itself_keeps_its_metadata(tmp_path):
+    tc.save({"a": np.ones(3)}, tmp_path / "c", {"note": 1})
+    tc.save(tc.open(tmp_path / "c", rename={"a": "b"}), tmp_path / "c")
+    with tc.open(tmp_path / "c") as saved:
+        assert (list(saved), saved.metadata) == (["b"], {"note": 1})

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tensorstore_ckpt as tc
-from support import assert_same, weights
+from support import assert_same, run_python, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -66,6 +66,60 @@ def test_ctrl_c_at_exit_keeps_the_save_and_a_second_gives_it_up(tmp_path, who, p
     else:
         assert "FAILED, and is lost" in printed
         assert not list(tmp_path.glob("*.tsckpt"))
+
+
+def test_a_programs_own_handler_cannot_lose_a_save_at_exit_in_silence(tmp_path):
+    script = textwrap.dedent(_EXITING).replace("signal.default_int_handler", "lambda *_: sys.exit(1)")
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe
+    ) as process:
+        pid = int(process.stdout.readline())
+        for answer in (b"finishing the background save", b"giving up the background save"):
+            _wait_until_asleep(pid)
+            os.kill(pid, signal.SIGINT)
+            assert any(answer in line for line in process.stderr)
+        process.communicate(b"\n", timeout=120)
+    assert not list(tmp_path.glob("*.tsckpt"))
+
+
+def test_real_signals_that_save_or_interrupt_never_hang(tmp_path):
+    """These also land inside `threading`, where the campaign of lines does not look."""
+    script = """
+        import faulthandler, random, signal, sys, threading
+        import numpy as np, tensorstore_ckpt as tc
+        faulthandler.dump_traceback_later(100, exit=True)
+        state, chooser, folder = [np.zeros(9)], random.Random(0), sys.argv[1]
+        tc.save_async(state, folder + "/0").result()
+        saving = lambda *_: tc.save_async([], folder + "/handler").result()
+        for step in range(1, 300):
+            state[0][...], returned = step, False
+            signal.signal(signal.SIGALRM, saving if step % 2 else signal.default_int_handler)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chooser.uniform(1e-6, 1e-3))
+                tc.save_async(state, f"{folder}/{step}")
+                returned = True
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            state[0][...] = -1
+            tc.save_async([], folder + "/next").result()
+            print(step if returned else -step)
+        assert threading.main_thread().is_alive()
+    """
+    for step in map(int, run_python(script, tmp_path).split()):
+        if step > 0 or (tmp_path / str(-step)).exists():
+            assert set(tc.load(tmp_path / str(abs(step)))[0]) == {abs(step)}
+
+
+def test_a_callback_that_asks_the_manager_does_not_hide_its_save(tmp_path):
+    asked, go_on = threading.Event(), threading.Event()
+    run = tc.CheckpointManager(tmp_path, background=True, progress=lambda *_: (run.steps, asked.set(), go_on.wait(60)))
+    run.save(1, [np.ones(9)])
+    asked.wait(60)
+    threading.Timer(0.2, go_on.set).start()
+    run.close()
+    assert run.path(1).exists()
 
 
 @pytest.fixture
@@ -137,5 +191,11 @@ def test_a_handler_between_calls_saves(tmp_path, on_signal):
 def test_a_handler_cannot_commit_half_of_a_writers_tensor(tmp_path, on_signal):
     writer = tc.Writer(tmp_path / "a", progress=on_signal(lambda: writer.close()))
     with pytest.raises(tc.UsageError, match="middle of a write"):
+        writer.add("w", weights(3_000_000))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_handler_can_abort_a_writer(tmp_path, on_signal):
+    with tc.Writer(tmp_path / "a", progress=on_signal(lambda: writer.abort())) as writer:
         writer.add("w", weights(3_000_000))
     assert not list(tmp_path.iterdir())

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 # Every save that is running, or whose error nobody has seen.
 _unsettled: set[PendingSave] = set()
 _exiting = False
+# How long a cancelled save gets to remove its temporary file.
+_CLEAN_UP_SECONDS = 2
 
 
 class PendingSave:
@@ -36,7 +38,7 @@ class PendingSave:
         self._label, self._target = label, target
         self._process = Process()
         self._error: BaseException | None = None
-        self._thread = Thread(partial(self._run, write), "tsckpt-save", daemon=False)
+        self._thread = Thread(partial(self._run, write), "tsckpt-save")
 
     def _run(self, write: Callable[[], SaveReport]) -> None:
         try:
@@ -93,7 +95,7 @@ class SaveQueue:
         self._saves.append(save)
         _unsettled.add(save)
         # Once the interpreter is exiting, nothing would wait for a new thread.
-        if not _exiting and threading.main_thread().is_alive() and save._thread.start():
+        if not _exiting and save._thread.start():
             return save
         save._thread.join()
         _unsettled.discard(save)
@@ -109,6 +111,7 @@ class SaveQueue:
         for save in list(self._saves):
             if block or not save._thread.running:
                 save._thread.join()
+            if save._thread.ended:  # A `progress` callback may be calling from the save's own thread.
                 if save._error is not None and save in _unsettled:
                     save.result()
                 _unsettled.discard(save)
@@ -131,37 +134,63 @@ def _running() -> list[PendingSave]:
     return [save for save in list(_unsettled) if save._thread.running]
 
 
+def _wait_for_all() -> None:
+    for save in _running():
+        save._thread.join()
+
+
 def _begin_exit() -> None:
+    """Makes the interpreter wait for the saves, as it does for the program's own threads."""
     global _exiting
     _exiting = True
     for save in list(_unsettled):
         save._print_unseen_error()
-    if _running() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if not _running():
+        return
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with contextlib.suppress(ValueError):  # Not on the main thread.
             signal.signal(signal.SIGINT, partial(_ctrl_c_at_exit, False))
+    try:
+        threading.Thread(target=_wait_for_all, name="tsckpt-exit", daemon=False).start()
+    except RuntimeError:
+        _finish_exit()
 
 
 def _ctrl_c_at_exit(repeated: bool, number: int, frame: FrameType | None) -> None:
     """The first is answered, the second cancels the saves, and the third is Python's own."""
-    saves = _running()
-    if not saves:
+    if not _running():
         raise KeyboardInterrupt
-    labels = " and ".join(save._label for save in saves)
     signal.signal(number, signal.default_int_handler if repeated else partial(_ctrl_c_at_exit, True))
-    if not repeated:
-        _tell(f"finishing the background save of {labels}. Press Ctrl-C again to give it up.")
-        return
-    for save in saves:
+    if repeated:
+        _cancel_all()
+    else:
+        _tell(f"finishing the background save of {_labels()}. Press Ctrl-C again to give it up.")
+
+
+def _labels() -> str:
+    return " and ".join(save._label for save in _running())
+
+
+def _cancel_all() -> None:
+    labels = _labels()
+    for save in _running():
         save._thread.cancelled = True
     _tell(f"giving up the background save of {labels}. It is lost, unless its commit had begun.")
 
 
 def _finish_exit() -> None:
-    """For when Ctrl-C has ended the interpreter's own wait for threads."""
-    _begin_exit()
-    for save in _running():
-        if not save._thread.cancelled:
-            save._thread.join()
+    """For when an exception from a signal handler has ended the interpreter's own wait for threads."""
+    global _exiting
+    _exiting = True
+    try:
+        if any(not save._thread.cancelled for save in _running()):
+            _tell(f"finishing the background save of {_labels()}.")
+            _wait_for_all()
+    except BaseException:
+        _cancel_all()
+    for save in list(_unsettled):
+        save._thread.join(_CLEAN_UP_SECONDS)
+        save._print_unseen_error()
 
 
 @after_fork
@@ -172,6 +201,8 @@ def _forget_parent() -> None:
 
 
 # The only hook that runs before the wait for threads. Unlike `atexit`, it also runs in the children of multiprocessing.
-with contextlib.suppress(RuntimeError):  # The exit has begun.
+try:
     threading._register_atexit(_begin_exit)  # type: ignore[attr-defined]
+except RuntimeError:
+    _exiting = True
 atexit.register(_finish_exit)

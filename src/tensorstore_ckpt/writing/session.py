@@ -86,7 +86,8 @@ class Session:
         self._start = time.perf_counter()
         self._write_id = os.urandom(16).hex()
         self._container = container_for(with_options(path, options.storage_options), options.container, self._write_id)
-        self._metadata = encode_metadata(metadata)
+        # A checkpoint that is saved over itself keeps its metadata, of which there may be no other copy.
+        self._metadata, self._keeps_metadata = encode_metadata(metadata), metadata is None
         self._rules = options.rules if isinstance(options.rules, RuleList) else RuleList(options.rules)
         self._lossy: LossySource | None = None
         self._losses: dict[str, TensorLoss] = {}
@@ -106,7 +107,8 @@ class Session:
         """Refuse to replace a file that lazy tensors of the state need, unless the copy can stand in for it."""
         if self.path is not None:
             for lazy in source.lazy_sources().difference(self._cleared):
-                protect_source(lazy, self.path, as_ours=True)
+                if protect_source(lazy, self.path, as_ours=True) and self._keeps_metadata:
+                    self._metadata = encode_metadata(lazy.metadata())
                 self._cleared.add(lazy)
 
     def plan(self, source: Source, whole: bool = True) -> list[TensorPlan | SmallRun]:

@@ -117,7 +117,8 @@ class Writer:
     def abort(self) -> None:
         """Remove what was written."""
         self._aborted = True
-        self._end()
+        if not self._in_change:  # Otherwise the write that this has interrupted does it.
+            self._end()
 
     def __enter__(self) -> Writer:
         return self
@@ -146,6 +147,8 @@ class Writer:
             self._in_change = True
             write()
             self._in_change = False
+            if self._aborted:
+                self._end()
         except BaseException:
             self._end()
             raise
