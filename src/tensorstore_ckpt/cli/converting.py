@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from ..codecs.chunk import CODEC_NAMES
 from ..errors import UsageError
 from ..foreign.formats import WRITTEN
-from ..lossy.rules import CODEC_NAMES
+from ..lossy.rules import Rule, Rules, is_lossy
 from ..operations import convert as converting
 from ..operations.lora.merge import merge_lora
 from ..reading.checkpoint import open
 from ..writing.target import CONTAINERS
 from . import options
 from .output import counted, print_json, say, share, size
-from .rule_options import rule_options, rules_from
+
+_RULE_FLAGS = (
+    click.option("--rules", "file", metavar="FILE", help="A TOML file of [[rule]] tables."),
+    click.option("--dtype", help="Lossy: cast to bf16, fp16, fp8 or another floating type."),
+    click.option("--bits", type=int, help="Lossy: quantize to 8, 4 or 2 bits."),
+    click.option("--group-size", help="Elements for each scale (64 by default), or 'channel'."),
+    click.option("--prune", type=float, help="Lossy: zero this fraction, smallest first."),
+    click.option("--prune-scope", help="Of each 'tensor' (the default), or of the 'model'."),
+    click.option("--prune-below", type=float, help="Lossy: zero each smaller magnitude."),
+    click.option("--pattern", help="The tensors that the lossy flags apply to; all by default."),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="Tensors to spare. Repeatable."),
+)
+
+
+def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets the arguments of `_rules_from`."""
+    for option in reversed(_RULE_FLAGS):
+        command = option(command)
+    return command
 
 
 @click.command(
@@ -37,7 +57,7 @@ from .rule_options import rule_options, rules_from
 @options.select
 @click.option("--skip-damaged", is_flag=True, help="Rescue the whole tensors, and name those that are left out.")
 @click.option("--lora", metavar="PATH", help="Merge this PEFT adapter into the source.")
-@rule_options
+@_rule_options
 @options.threads
 @options.as_json
 def convert(
@@ -60,7 +80,7 @@ def convert(
     **rule_flags: Any,
 ) -> None:
     """Copy a checkpoint or a model into our format, out of it, or between two others."""
-    chosen = rules_from(**rule_flags)
+    chosen = _rules_from(**rule_flags)
     with open(source, base=source_base) as opened, merge_lora(opened, lora) if lora else opened as checkpoint:
         report = converting.convert(
             checkpoint,
@@ -95,3 +115,17 @@ def _parse_size(text: str) -> int:
     if match is None:
         raise UsageError(f"{text!r} is not a size. Write it as 65536, 256KiB or 4MB.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _rules_from(file: str | None, **flags: Any) -> Rules:
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    if file is not None and given:
+        raise UsageError("--rules cannot go with the lossy flags. Put those in the file.")
+    if not given:
+        return file or ()
+    if str(given.get("group_size")).isdecimal():
+        given["group_size"] = int(given["group_size"])
+    rule = Rule(given.pop("pattern", "*"), **given)
+    if not is_lossy(rule):
+        raise UsageError("--pattern and --exclude need --dtype, --bits, --prune or --prune-below. See also --select.")
+    return [rule]

@@ -15,7 +15,7 @@ def sparkline(values: Sequence[float]) -> str:
     """Each mark is the mean of a stretch of values, or "!" if one of them is not finite."""
     unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     marks, count = "▁▂▃▄▅▆▇█" if unicode else "_.-=+*#@", min(_WIDTH, len(values))
-    stretches = [values[len(values) * place // count : len(values) * (place + 1) // count] for place in range(count)]
+    stretches = [values[len(values) * mark // count : len(values) * (mark + 1) // count] for mark in range(count)]
     # Halved, so that the difference of two cannot overflow.
     means = [sum(value / len(stretch) for value in stretch) / 2 for stretch in stretches]
     finite = list(filter(math.isfinite, means)) or [0.0]

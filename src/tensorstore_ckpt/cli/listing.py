@@ -52,12 +52,12 @@ def info(path: str, base: str | None, as_json: bool) -> None:
     for kind, sizes in summary.get("delta", {}).items():
         raw_part = f"{size(sizes['raw_bytes'])} ({share(sizes['raw_bytes'], raw)})"
         rows.append((kind, f"{raw_part} stored in {size(sizes['stored_bytes'])}"))
-    for place, link in enumerate(summary.get("chain", ())):
+    for number, link in enumerate(summary.get("chain", ())):
         found = f"{link['path']} (id {link['id']})" if link["id"] else link["path"]
-        rows.append(("its base" if place else "base", f"UNUSABLE: {link['error']}" if link["error"] else found))
-    for place, (key, value) in enumerate(plain(summary["metadata"]).items()):
+        rows.append(("its base" if number else "base", f"UNUSABLE: {link['error']}" if link["error"] else found))
+    for number, (key, value) in enumerate(plain(summary["metadata"]).items()):
         text = f"{key} = {json.dumps(value, ensure_ascii=False)}"
-        rows.append(("" if place else "metadata", text[:_LONGEST_VALUE] + " ..." * (len(text) > _LONGEST_VALUE)))
+        rows.append(("" if number else "metadata", text[:_LONGEST_VALUE] + " ..." * (len(text) > _LONGEST_VALUE)))
     print_table(rows, "<<")
 
 

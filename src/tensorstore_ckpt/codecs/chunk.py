@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import UsageError, suggestion
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray, as_bytes
 from ..format.grid import Shape, whole_box
@@ -23,6 +24,14 @@ class Codec(NamedTuple):
     decode: Callable[[Bytes, NDArray], None]
     levels: range = range(0)
     default_level: int = 0
+    # Whether `codec=` may name it. The others stand in for one of those, in some container or grid.
+    offered: bool = True
+    # Whether a chunk at an array's edge is padded to the full shape, as Zarr requires.
+    padded: bool = True
+    # With the arguments of `encode`: a size that it cannot get below, found at a fraction of its cost.
+    least_bytes: Callable[[NDArray, int, int], int] | None = None
+    # Fills its second argument with the start of a chunk of the given size. False means that it cannot.
+    decode_start: Callable[[Bytes, NDArray, int], bool] | None = None
 
 
 def _filling(decompress: Callable[[Bytes, int], Bytes]) -> Callable[[Bytes, NDArray], None]:
@@ -43,22 +52,41 @@ def _deflate(framing: int) -> Codec:
     return Codec(lambda data, _, level: deflate.compress(data, level, framing), decode, range(10), 6)
 
 
-_UNCOMPRESSED = Codec(lambda data, itemsize, level: data, _filling(_unchanged))
+def _uncoded_planes_bytes(data: NDArray, itemsize: int, level: int) -> int:
+    return len(data) // itemsize * choose_zstd_coders(data, itemsize, level).count(None)
+
+
+_UNCOMPRESSED = Codec(lambda data, *_: data, _filling(_unchanged), least_bytes=lambda data, *_: len(data))
 
 CODECS: dict[CodecName, Codec] = {
-    "auto": Codec(blosc.encode_zstd, blosc.decode, range(1, 23), 1),
-    "lz4": Codec(blosc.encode_lz4, blosc.decode, range(1, 10), 9),
+    "auto": Codec(
+        blosc.encode_zstd,
+        blosc.decode,
+        range(1, 23),
+        1,
+        least_bytes=_uncoded_planes_bytes,
+        decode_start=blosc.decode_start,
+    ),
     "zstd": Codec(lambda data, _, level: zstd.compress(data, level), zstd.decompress_into, range(1, 23), 3),
+    "lz4": Codec(blosc.encode_lz4, blosc.decode, range(1, 10), 9),
     "gzip": _deflate(deflate.GZIP),
-    "zlib": _deflate(deflate.ZLIB),
-    "bytes": _UNCOMPRESSED,
-    "none": _UNCOMPRESSED,
+    "zlib": _deflate(deflate.ZLIB)._replace(offered=False),
+    "bytes": _UNCOMPRESSED._replace(offered=False),
+    "none": _UNCOMPRESSED._replace(padded=False),
 }
+CODEC_NAMES = tuple(name for name, codec in CODECS.items() if codec.offered)
+
+
+def checked_codec(codec: str) -> CodecName:
+    for known in CODEC_NAMES:
+        if codec == known:
+            return known
+    raise UsageError(f"Unknown codec {codec!r}. {suggestion(str(codec), CODEC_NAMES, f'Use one of {CODEC_NAMES}.')}")
 
 
 def encode_chunk(codec: CodecName, level: int, values: NDArray, chunks: Shape) -> Bytes:
     """The stored bytes of `values`, padded to `chunks` as Zarr requires. They may share memory with `values`."""
-    if codec != "none" and values.shape != chunks:
+    if CODECS[codec].padded and values.shape != chunks:
         padded = np.zeros(chunks, values.dtype)
         padded[whole_box(values.shape)] = values
         values = padded
@@ -67,18 +95,18 @@ def encode_chunk(codec: CodecName, level: int, values: NDArray, chunks: Shape) -
 
 def least_bytes(codec: CodecName, level: int, values: NDArray, chunks: Shape) -> int:
     """A size that `encode_chunk` cannot get below, found at a fraction of its cost."""
-    if codec == "auto" and values.shape == chunks:
-        return values.size * choose_zstd_coders(as_bytes(values), values.itemsize, level).count(None)
-    return values.nbytes if CODECS[codec] is _UNCOMPRESSED else 0
+    least = CODECS[codec].least_bytes
+    return least(as_bytes(values), values.itemsize, level) if least and values.shape == chunks else 0
 
 
 def decode_chunk(codec: CodecName, stored: Bytes, out: NDArray, chunks: Shape) -> None:
     """Fill `out`, which is contiguous, or raise ValueError."""
-    if codec == "none" or out.shape == chunks:
-        CODECS[codec].decode(stored, as_bytes(out))
+    found = CODECS[codec]
+    if not found.padded or out.shape == chunks:
+        found.decode(stored, as_bytes(out))
         return
-    padding_is_last = codec == "auto" and out.shape[1:] == chunks[1:]
-    if not (padding_is_last and blosc.decode_start(stored, as_bytes(out), math.prod(chunks) * out.itemsize)):
+    start = found.decode_start if out.shape[1:] == chunks[1:] else None  # Then the padding comes last.
+    if not (start and start(stored, as_bytes(out), math.prod(chunks) * out.itemsize)):
         padded = np.empty(chunks, out.dtype)
-        CODECS[codec].decode(stored, as_bytes(padded))
+        found.decode(stored, as_bytes(padded))
         out[...] = padded[whole_box(out.shape)]

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import importlib
 import struct
+from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -124,3 +126,16 @@ def decode(stored: Bytes, base: NDArray, dtype: DType, out: NDArray) -> bool:
 
 def _largest_content(nbytes: int) -> int:
     return nbytes + ceil_div(nbytes // _CELL_BYTES, 8) + _LARGEST_GROUP_TABLE
+
+
+class ResidualCodec(NamedTuple):
+    """What a delta needs of a residual codec. The functions of these names above show the contract."""
+
+    encode: Callable[[NDArray, NDArray, DType], bytes]
+    decode: Callable[[Bytes, NDArray, DType, NDArray], bool]
+    sample_steps: Callable[[NDArray, NDArray, DType], NDArray]
+    may_beat: Callable[[NDArray, float], bool]
+
+
+# By the name in a layout's `residual`.
+RESIDUAL_CODECS = {"grouped": ResidualCodec(encode, decode, sample_steps, may_beat)}

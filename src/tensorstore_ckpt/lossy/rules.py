@@ -11,13 +11,11 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from ..arrays.tensor_data import TensorData
+from ..codecs.chunk import checked_codec
 from ..errors import UsageError, suggestion
 from ..format.dtypes import cast_target
-from ..format.layout import CodecName
 from ..storage import places
 from ..storage.text import read_text
-
-CODEC_NAMES: tuple[CodecName, ...] = ("auto", "zstd", "lz4", "gzip", "none")
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -30,13 +28,6 @@ def pattern_list(patterns: str | Iterable[str], argument: str) -> tuple[str, ...
     if not all(isinstance(pattern, str) for pattern in listed):
         raise UsageError(f"{argument} must be a pattern such as '*.weight' or a list of them, not {patterns!r}.")
     return listed
-
-
-def checked_codec(codec: str) -> CodecName:
-    for known in CODEC_NAMES:
-        if codec == known:
-            return known
-    raise UsageError(f"Unknown codec {codec!r}. {suggestion(str(codec), CODEC_NAMES, f'Use one of {CODEC_NAMES}.')}")
 
 
 def integer(value: Any) -> int | None:

@@ -66,30 +66,30 @@ class LossySource(Source):
 
     def _describe(self, name: str, data: TensorData, rule: Rule) -> TensorData:
         dtype, shape, quantized = cast_target(rule.dtype) or data.dtype, data.shape, None
-        notes = []
+        changes = []
         if rule.prune is not None:
-            notes.append(f"pruned to {rule.prune:g} of the {rule.prune_scope}")
+            changes.append(f"pruned to {rule.prune:g} of the {rule.prune_scope}")
         if rule.prune_below is not None:
-            notes.append(f"pruned below {rule.prune_below:g}")
+            changes.append(f"pruned below {rule.prune_below:g}")
         if dtype is not data.dtype:
-            notes.append(CAST_FROM + data.dtype.name)
+            changes.append(CAST_FROM + data.dtype.name)
         if rule.bits is not None:
             per_channel = math.prod(shape[1:] or shape)
             group = per_channel if rule.group_size == "channel" else int(rule.group_size or _DEFAULT_GROUP)
             quantized = Quantized(dtype.name, shape, rule.bits, min(group, math.prod(shape)))
-            if quantized != data.kind.encoding or notes:
-                notes.append(f"quantized to {rule.bits} bits")
-        if not notes:
+            if quantized != data.kind.encoding or changes:
+                changes.append(f"quantized to {rule.bits} bits")
+        if not changes:
             return data
         steps = Steps(dtype, quantized, None, rule.prune_below)
         arrays = tuple(
-            DeferredArray(partial(self._fetch, name, data, rule, steps, place), array_shape, array_dtype)
-            for place, (array_shape, array_dtype) in enumerate(steps.stored_arrays(shape))
+            DeferredArray(partial(self._fetch, name, data, rule, steps, number), array_shape, array_dtype)
+            for number, (array_shape, array_dtype) in enumerate(steps.stored_arrays(shape))
         )
         identity: Hashable = (id(self), name)
-        return TensorData(Kind(data.kind.framework, quantized, (*data.kind.lossy, *notes)), arrays, identity)
+        return TensorData(Kind(data.kind.framework, quantized, (*data.kind.lossy, *changes)), arrays, identity)
 
-    def _fetch(self, name: str, data: TensorData, rule: Rule, steps: Steps, place: int) -> NDArray:
+    def _fetch(self, name: str, data: TensorData, rule: Rule, steps: Steps, number: int) -> NDArray:
         with self._lock:
             if self._computed is None or self._computed[0] != name:
                 self._computed = None
@@ -101,7 +101,7 @@ class LossySource(Source):
                     except UnsupportedError as error:
                         raise naming_tensor(error, "quantize", name) from None
                 self._computed = (name, outputs)
-            return self._computed[1][place]
+            return self._computed[1][number]
 
     def _cut(self, array: Array, rule: Rule, workers: Workers) -> Cut | None:
         if rule.prune is None:

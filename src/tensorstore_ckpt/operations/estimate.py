@@ -13,12 +13,11 @@ import numpy as np
 
 from ..arrays.array import Array
 from ..arrays.source import tied_names
-from ..codecs.chunk import CODECS, decode_chunk, encode_chunk
+from ..codecs.chunk import CODEC_NAMES, CODECS, decode_chunk, encode_chunk
 from ..errors import UsageError
 from ..format.dtypes import NDArray
 from ..format.grid import DEFAULT_CHUNK_BYTES, row_grid
 from ..format.layout import CodecName
-from ..lossy.rules import CODEC_NAMES
 from ..parallel import thread_count
 from ..reading.checkpoint import open_any
 from ..writing.choices import TINY_BYTES

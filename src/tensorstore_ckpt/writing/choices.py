@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..arrays.array import Array
-from ..codecs.chunk import CODECS
+from ..codecs.chunk import CODECS, checked_codec
 from ..errors import UsageError
 from ..format.grid import DEFAULT_CHUNK_BYTES, Grid, clipped_grid, row_grid
 from ..format.layout import CodecName, Layout
 from ..format.limits import MAX_CHUNK_BYTES
-from ..lossy.rules import Rule, checked_codec, integer
+from ..lossy.rules import Rule, integer
 
 # Up to this size a frame and its description cost more than any codec saves.
 TINY_BYTES = 256
