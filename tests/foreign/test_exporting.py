@@ -194,7 +194,7 @@ def test_a_name_that_numpy_would_take_for_another_is_refused(tmp_path):
         tc.convert(tc.dumps({"a": np.ones(2), "a.npy": np.zeros(2)}), tmp_path / "x.npz")
 
 
-def test_long_notes_get_an_entry_in_an_npz(tmp_path):
+def test_long_extra_metadata_gets_an_entry_in_an_npz(tmp_path):
     for length, extra in ((10, []), (70_000, ["__tensorstore_ckpt__.json"])):
         tc.convert(tc.dumps(FLAT, {"log": "x" * length}), tmp_path / "x.npz")
         with np.load(tmp_path / "x.npz") as archive:
@@ -211,7 +211,7 @@ def test_safetensors_keeps_metadata_and_aligns_its_tensors(tmp_path):
     assert_same(tc.load(tmp_path / "x.safetensors"), state)
 
 
-def test_notes_that_another_tool_made_stale_are_not_believed(tmp_path):
+def test_extra_metadata_that_another_tool_made_stale_is_not_believed(tmp_path):
     path = tmp_path / "x.safetensors"
     with any_changes():
         tc.convert(tc.dumps({"group": {"w": FLAT["ids"]}}), path)

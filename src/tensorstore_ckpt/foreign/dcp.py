@@ -23,7 +23,7 @@ from ..format.encodings import Kind
 from ..format.grid import Box, Grid, Shape, box_shape, intersect, relative, row_grid
 from ..format.limits import MAX_MANIFEST_BYTES, MAX_NESTING, within_limits
 from ..format.tiling import MAX_BOXES, overlapping_cells
-from ..format.tree import location, tensor_name
+from ..format.tree import Children, location, map_tree, tensor_name
 from ..frameworks.registry import framework_named
 from ..storage import places
 from ..storage.file_pool import open_piece_file
@@ -260,7 +260,7 @@ class _DcpSource(StateSource):
     def __init__(self, path: str, metadata: File) -> None:
         self._items = _Items(places.real(path), metadata)
         self._file_names: set[str] = set()
-        state: dict[Any, Any] = {}
+        state = _Branch()
         as_text: list[str] = []
         left_out: list[str] = []
         for keys, item in _read_metadata(metadata):
@@ -275,7 +275,8 @@ class _DcpSource(StateSource):
                     left_out.append(location("state", keys))
                     continue
             _put(state, keys, value, metadata.label)
-        super().__init__("dcp", str(path), [metadata], _with_lists(state))
+        saved = map_tree(lambda _, leaf: leaf, state, lambda node: not isinstance(node, _Branch), build=_as_saved)
+        super().__init__("dcp", str(path), [metadata], saved)
         for names, what in (
             (left_out, "values that only code could load are left out"),
             (as_text, "torch's types and devices are read as their names"),
@@ -326,9 +327,9 @@ def _put(state: dict[Any, Any], keys: tuple[str | int, ...], value: Any, label: 
     raise damaged(label, f"it has two values at {location('state', keys)}, or is nested too deeply")
 
 
-def _with_lists(branch: dict[Any, Any]) -> Any:
+def _as_saved(branch: object, children: Children) -> Any:
     """DCP turns every key of a mapping into a string, so integers are positions. It drops an empty dict."""
-    items = {key: _with_lists(child) if isinstance(child, _Branch) else child for key, child in branch.items()}
+    items = dict(children)
     if items and all(type(key) is int and 0 <= key < MAX_BOXES for key in items):
         return [items.get(number) for number in range(max(items) + 1)]
     return items

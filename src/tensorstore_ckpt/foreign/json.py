@@ -30,7 +30,7 @@ _NUMBER_LISTS: dict[str, Any] = {"bool": list[bool], "int": list[int], "uint": l
 _MOST_NUMBERS = 65_536
 
 
-class JsonTensor(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+class _JsonTensor(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """It has one of `values`, `base64` and `tied_to`. Elements are in C order."""
 
     dtype: str
@@ -42,7 +42,7 @@ class JsonTensor(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True)
     tied_to: Count | None = None
 
 
-def from_numbers(numbers: list[Any], dtype: DType) -> NDArray:
+def _from_numbers(numbers: list[Any], dtype: DType) -> NDArray:
     """Carriers. A number of the wrong kind or out of the type's range raises ValueError or OverflowError."""
     checked = msgspec.convert(numbers, _NUMBER_LISTS[dtype.kind])
     with np.errstate(all="ignore"):
@@ -53,14 +53,16 @@ def from_numbers(numbers: list[Any], dtype: DType) -> NDArray:
     return values.view(dtype.carrier)
 
 
-def _tensor(entry: JsonTensor, earlier: list[TensorData]) -> TensorData:
+def _tensor(entry: _JsonTensor, earlier: list[TensorData]) -> TensorData:
     if [entry.values, entry.base64, entry.tied_to].count(None) != 2:
         raise ValueError("it needs exactly one of values, base64 and tied_to")
     if entry.tied_to is not None:
         return earlier[entry.tied_to]
     dtype = DTYPES[entry.dtype]
     flat = (
-        np.frombuffer(entry.base64 or b"", dtype.carrier) if entry.values is None else from_numbers(entry.values, dtype)
+        np.frombuffer(entry.base64 or b"", dtype.carrier)
+        if entry.values is None
+        else _from_numbers(entry.values, dtype)
     )
     if flat.size != math.prod(entry.shape):
         raise ValueError(f"it has {flat.size} elements, but the shape {entry.shape}")
@@ -97,7 +99,7 @@ def _read_state(file: File, document: dict[str, msgspec.Raw]) -> ForeignSource:
     label = file.label
     check_version(json_field(document, EXTRA_KEY, int, label), label)
     tensors: list[TensorData] = []
-    for entry in json_field(document, "tensors", list[JsonTensor], label):
+    for entry in json_field(document, "tensors", list[_JsonTensor], label):
         try:
             tensors.append(_tensor(entry, tensors))
         except (ValueError, LookupError, OverflowError, msgspec.DecodeError) as error:
@@ -117,14 +119,14 @@ def _numbers(carriers: NDArray, dtype: DType) -> list[Any] | None:
     if dtype.kind != "float" and any(abs(number) > 2**53 for number in numbers):
         return None
     try:
-        return numbers if from_numbers(numbers, dtype).tobytes() == carriers.tobytes() else None
+        return numbers if _from_numbers(numbers, dtype).tobytes() == carriers.tobytes() else None
     except ValueError:  # NaN or infinity.
         return None
 
 
-def _json_tensor(job: ExportJob, entry: Entry) -> JsonTensor:
+def _json_tensor(job: ExportJob, entry: Entry) -> _JsonTensor:
     extra = entry.extra()
-    tensor = JsonTensor(entry.dtype.name, entry.shape, extra.framework, extra.key, tied_to=entry.tied_to)
+    tensor = _JsonTensor(entry.dtype.name, entry.shape, extra.framework, extra.key, tied_to=entry.tied_to)
     if entry.tied_to is None:
         carriers = job.values(entry)
         tensor.values = _numbers(carriers, entry.dtype)

@@ -15,7 +15,7 @@ from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, damaged
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.encodings import Dimensions
-from ..format.tree import Keys, TensorRef, children, key_text, location
+from ..format.tree import TensorRef, key_text, location, map_tree, nodes
 from ..frameworks.numpy_arrays import dense_tensor
 from ..storage.files import File, cut_short
 from ..storage.outputs import Output
@@ -25,9 +25,9 @@ from .source import ForeignSource, StateSource
 from .unreadable import listed
 
 # Flax's extension types, and ours.
-ARRAY, COMPLEX, SCALAR, EXTRA = 1, 2, 3, 116
+_ARRAY, _COMPLEX, _SCALAR, _EXTRA = 1, 2, 3, 116
 # Flax splits a large array, since a MessagePack value is under 4 GiB.
-CHUNKED = "__msgpack_chunked_array__"
+_CHUNKED = "__msgpack_chunked_array__"
 
 _ARRAY_BODY = msgspec.msgpack.Decoder(tuple[Dimensions, str, memoryview])
 # Flax's own limit.
@@ -39,7 +39,7 @@ def detects(file: File, head: bytes) -> bool:
     if len(head) < 8:
         return False
     if head[0] in (0xC7, 0xC8, 0xC9):
-        return head[1 + (1 << (head[0] - 0xC7)) :].startswith(bytes([ARRAY, 0x93]))
+        return head[1 + (1 << (head[0] - 0xC7)) :].startswith(bytes([_ARRAY, 0x93]))
     key = head[{0xDE: 3, 0xDF: 5}.get(head[0], 1)]
     return (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF)) and (0xA0 <= key <= 0xBF or key in (0, 1, 0xD9, 0xDA))
 
@@ -71,15 +71,20 @@ class _Parser:
         self.extra: bytes | None = None
 
     def parse(self) -> Any:
-        return _joined(msgspec.msgpack.decode(self._mapped.data, ext_hook=self._extension))
+        state = msgspec.msgpack.decode(self._mapped.data, ext_hook=self._extension)
+        return map_tree(
+            lambda _, leaf: _joined(leaf) if _is_split(leaf) else leaf,
+            state,
+            is_leaf=lambda node: isinstance(node, TensorData) or _is_split(node),
+        )
 
     def _extension(self, code: int, data: memoryview) -> Any:
-        if code == EXTRA:
+        if code == _EXTRA:
             self.extra = bytes(data)
             return None
-        if code == COMPLEX:
+        if code == _COMPLEX:
             return complex(*msgspec.msgpack.decode(data, type=tuple[float, float]))
-        if code not in (ARRAY, SCALAR):
+        if code not in (_ARRAY, _SCALAR):
             raise UnsupportedError(
                 f"{self._file.label!r} has the MessagePack extension {code}, which is not Flax's. "
                 "Load it with the library that wrote it, and pass the state to tensorstore_ckpt.save."
@@ -90,20 +95,18 @@ class _Parser:
         dtype = DTYPES[name]
         if len(values) != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"an array's bytes do not fit its shape {shape}")
-        if code == SCALAR:
+        if code == _SCALAR:
             return np.frombuffer(bytes(values), dtype.numpy)[0]
         offset = np.frombuffer(values, np.uint8).ctypes.data - self._mapped.ctypes.data if len(values) else 0
         assert 0 <= offset <= self._file.size - len(values), "msgspec gives views of its input"
         return dense_tensor("numpy", FileArray(self._file, offset, shape, dtype), None)
 
 
-def _joined(node: Any) -> Any:
-    if type(node) is list:
-        return list(map(_joined, node))
-    if not isinstance(node, dict):
-        return node
-    if CHUNKED not in node:
-        return {key: _joined(child) for key, child in node.items()}
+def _is_split(node: Any) -> bool:
+    return isinstance(node, dict) and _CHUNKED in node
+
+
+def _joined(node: dict[str, Any]) -> TensorData:
     shape, pieces = ([node[key][str(number)] for number in range(len(node[key]))] for key in ("shape", "chunks"))
     if not all(isinstance(piece, TensorData) for piece in pieces):
         raise ValueError("a piece of an array is no array")
@@ -130,21 +133,28 @@ def _is_held(value: Any) -> bool:
     return value is None or is_text(value) or isinstance(value, TensorRef | float | complex | bytes | np.generic)
 
 
-def _as_flax(job: ExportJob, node: Any, keys: Keys, unheld: list[str]) -> Any:
+def _as_flax(job: ExportJob) -> Any:
     """Every branch becomes a map with string keys."""
-    items = children(node)
-    if items is None:
-        if _is_held(node):
-            return node
-        unheld.append(location("state", keys))
-        return None
-    branch = {}
-    for key, child in items:
-        text = key_text(key)
-        if text in branch or text == CHUNKED or not is_text(text):
-            raise job.refusal(f"the key of {location('state', (*keys, key))} as a string of its own", "Rename it.")
-        branch[text] = _as_flax(job, child, (*keys, key), unheld)
-    return branch
+    unheld = []
+    for keys, node, items in nodes(job.tree):
+        if items is None and not _is_held(node):
+            unheld.append(location("state", keys))
+        taken = {_CHUNKED}
+        for key, _ in items or ():
+            if (text := key_text(key)) in taken or not is_text(text):
+                raise job.refusal(f"the key of {location('state', (*keys, key))} as a string of its own", "Rename it.")
+            taken.add(text)
+    root = map_tree(
+        lambda _, leaf: leaf if _is_held(leaf) else None,
+        job.tree,
+        build=lambda _, items: {key_text(key): child for key, child in items},
+    )
+    if not isinstance(root, dict) or not root:
+        job.warn("other readers see the state under the key 'state', since it has no keys of its own")
+        root = {"state": root}
+    if unheld:
+        job.warn(f"other readers see None for {listed(unheld)}")
+    return root
 
 
 def _extension(code: int, shape: tuple[int, ...], type_name: str, values: NDArray) -> Ext:
@@ -154,13 +164,13 @@ def _extension(code: int, shape: tuple[int, ...], type_name: str, values: NDArra
 def _tensor(job: ExportJob, entry: Entry) -> Any:
     values, name = job.values(entry), entry.dtype.name
     if values.nbytes <= _MOST_ARRAY_BYTES:
-        return _extension(ARRAY, entry.shape, name, values)
+        return _extension(_ARRAY, entry.shape, name, values)
     step = _MOST_ARRAY_BYTES // values.itemsize
     pieces = [values[start : start + step] for start in range(0, values.size, step)]
     return {
-        CHUNKED: True,
+        _CHUNKED: True,
         "shape": {str(axis): length for axis, length in enumerate(entry.shape)},
-        "chunks": {str(number): _extension(ARRAY, piece.shape, name, piece) for number, piece in enumerate(pieces)},
+        "chunks": {str(number): _extension(_ARRAY, piece.shape, name, piece) for number, piece in enumerate(pieces)},
     }
 
 
@@ -174,26 +184,20 @@ def _write_map(job: ExportJob, items: list[tuple[str, Any]], output: Output) -> 
         elif isinstance(value, TensorRef):
             output.write(encode(_tensor(job, job.entries[value.index])))
         elif isinstance(value, np.generic):
-            output.write(encode(_extension(SCALAR, (), value.dtype.name, np.asarray(value))))
+            output.write(encode(_extension(_SCALAR, (), value.dtype.name, np.asarray(value))))
         else:
             output.write(
-                encode(Ext(COMPLEX, encode((value.real, value.imag))) if isinstance(value, complex) else value)
+                encode(Ext(_COMPLEX, encode((value.real, value.imag))) if isinstance(value, complex) else value)
             )
 
 
 def write(job: ExportJob) -> None:
-    unheld: list[str] = []
-    root = _as_flax(job, job.tree, (), unheld)
-    if not isinstance(root, dict) or not root:
-        job.warn("other readers see the state under the key 'state', since it has no keys of its own")
-        root = {"state": root}
-    if unheld:
-        job.warn(f"other readers see None for {listed(unheld)}")
+    root = _as_flax(job)
     job.copy_ties()
     job.make_dense()
     items = list(root.items())
     if extra := job.extra_metadata(root):
         # Flax refuses a key that it does not expect. It keeps the last value of a repeated key, so it never sees this.
-        items.insert(0, (items[0][0], Ext(EXTRA, extra)))
+        items.insert(0, (items[0][0], Ext(_EXTRA, extra)))
     with job.output() as output:
         _write_map(job, items, output)

@@ -19,7 +19,18 @@ from ..arrays.tensor_data import TensorData
 from ..containers.zip_directory import ZipDirectory
 from ..errors import CheckpointError, CheckpointWarning, ReplacedError, UnsupportedError, damaged, naming_tensor
 from ..format.limits import MAX_NESTING
-from ..format.tree import Keys, TensorRef, children, is_named_tuple, leaves, location, rebuild, tensor_name
+from ..format.tree import (
+    Children,
+    Keys,
+    TensorRef,
+    is_named_tuple,
+    leaves,
+    location,
+    map_tree,
+    nodes,
+    rebuild,
+    tensor_name,
+)
 from ..frameworks.base import Recipe
 from ..frameworks.registry import framework_named
 from ..storage.files import File, FileCursor, LocalFile
@@ -119,20 +130,24 @@ def _load(file: File, mappings: list[_Mapped]) -> Any:
     return state
 
 
-def storable(value: Any, keys: Keys, as_text: list[str], label: str) -> Any:
+def storable(state: Any, keys: Keys, as_text: list[str], label: str) -> Any:
     """What torch loaded, with only values that a state may hold. `as_text` gains the locations that became names."""
     torch = sys.modules["torch"]
-    if isinstance(value, torch.dtype | torch.device):
-        as_text.append(location("state", keys))
-        return str(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
-        return value.tolist()
-    items = children(value)
-    if items is None:
-        return value
-    if len(keys) > MAX_NESTING:
-        raise UnsupportedError(f"{label!r} contains itself, or is nested over {MAX_NESTING} deep. Flatten its state.")
-    return rebuild(value, [(key, storable(child, (*keys, key), as_text, label)) for key, child in items])
+
+    def plain(keys: Keys, leaf: Any) -> Any:
+        if len(keys) > MAX_NESTING + 1:
+            raise RecursionError
+        if isinstance(leaf, torch.dtype | torch.device):
+            as_text.append(location("state", keys))
+            return str(leaf)
+        return leaf.tolist() if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU" else leaf
+
+    try:
+        return map_tree(plain, state, keys=keys)
+    except RecursionError:
+        raise UnsupportedError(
+            f"{label!r} contains itself, or is nested over {MAX_NESTING} deep. Flatten its state."
+        ) from None
 
 
 class _TorchSource(StateSource):
@@ -184,15 +199,9 @@ def _read_entries(job: ExportJob, entries: list[Entry]) -> dict[str, Any]:
     return {e.name: values[e.name if e.tied_to is None else job.entries[e.tied_to].name] for e in entries}
 
 
-def _filled(node: Any, keys: Keys, values: dict[str, Any], records: list[str]) -> Any:
-    items = children(node)
-    if items is None:
-        return values[tensor_name(keys)] if isinstance(node, TensorRef) else node
-    items = [(key, _filled(child, (*keys, key), values, records)) for key, child in items]
-    if is_named_tuple(node):  # We know only its name, and a pickle needs its class.
-        records.append(location("state", keys))
-        return dict(items)
-    return rebuild(node, items)
+def _picklable(branch: Any, items: Children) -> Any:
+    """Of a named tuple we know only the name, and a pickle needs its class."""
+    return dict(items) if is_named_tuple(branch) else rebuild(branch, items)
 
 
 def _save(job: ExportJob, state: Any, output: io.FileIO) -> None:
@@ -221,9 +230,13 @@ def _check_loadable(job: ExportJob, path: str) -> None:
 def write(job: ExportJob) -> None:
     _prepare(job)
     with job.staged() as staged:
-        records: list[str] = []
-        state = _filled(job.tree, (), _read_entries(job, job.entries), records)
-        if records:
+        values = _read_entries(job, job.entries)
+        state = map_tree(
+            lambda keys, leaf: values[tensor_name(keys)] if isinstance(leaf, TensorRef) else leaf,
+            job.tree,
+            build=_picklable,
+        )
+        if records := [location("state", keys) for keys, node, _ in nodes(job.tree) if is_named_tuple(node)]:
             job.warn(f"each named tuple becomes a dict: {listed(records)}")
         _save(job, state, staged.create_for_library())
 
