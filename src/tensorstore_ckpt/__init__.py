@@ -35,10 +35,9 @@ if _typing.TYPE_CHECKING:
     from .reading.checkpoint import Checkpoint, open
     from .reading.load import load, loads
     from .reading.tensor import Tensor
-    from .run.history import StepRecord
+    from .run.history import RunStatistics, StepRecord
     from .run.manager import CheckpointManager
     from .run.retention import Best
-    from .run.statistics import RunStatistics
     from .writing.pending import PendingSave
     from .writing.save import dumps, save
     from .writing.save_async import save_async
@@ -106,10 +105,9 @@ _HOMES = {
     "reading.tensor": ("Tensor",),
     "lossy.rules": ("Rule",),
     "writing.save_async": ("save_async",),
-    "run.history": ("StepRecord",),
+    "run.history": ("RunStatistics", "StepRecord"),
     "run.manager": ("CheckpointManager",),
     "run.retention": ("Best",),
-    "run.statistics": ("RunStatistics",),
     "writing.pending": ("PendingSave",),
     "writing.save": ("dumps", "save"),
     "writing.session": ("SaveReport",),

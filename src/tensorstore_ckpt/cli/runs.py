@@ -10,7 +10,6 @@ import click
 from ..errors import UsageError, suggestion
 from ..run.cleanup import collect_garbage, collect_pieces, find_run
 from ..run.history import StepRecord
-from ..run.statistics import statistics_of
 from . import curves, options
 from .output import counted, print_json, print_table, say, share, size
 
@@ -30,7 +29,7 @@ def log(
 ) -> None:
     """Show the steps of a training run: metrics, sizes, bases, and why each is kept."""
     folder = find_run(run, prefix)
-    records, totals = folder.records(folder.saved_policy), statistics_of(folder)
+    records, totals = folder.records(folder.saved_policy), folder.statistics()
     names = list(dict.fromkeys(name for record in records for name in record.metrics))
     for name in metric:
         if name not in names:
@@ -42,7 +41,7 @@ def log(
     if plot is not None:
         curves.plot(series, list(folder.files), plot)
     if as_json:
-        damaged = {step: str(error) for step, error in folder.broken.items()}
+        damaged = {step: str(error) for step, error in folder.corrupt.items()}
         print_json({"steps": list(folder.files), "damaged": damaged, "history": records, "statistics": totals})
         return
     shown = [record for record in records if everything or record.step in folder.files]
@@ -58,7 +57,7 @@ def log(
         ([name, curves.sparkline(line), f"{line[0]:.5g} -> {line[-1]:.5g}"] for name, line in values.items()), "<<<"
     )
     say()
-    for step, error in folder.broken.items():
+    for step, error in folder.corrupt.items():
         say(f"Step {step} does not open. {error}")
     say(
         f"{counted(totals.steps, 'step')} on disk of {totals.saves:,} saved: {size(totals.stored_bytes)}, "

@@ -19,7 +19,7 @@ from .step_files import read_through
 
 
 @dataclass(frozen=True)
-class Collection:
+class CleanupReport:
     kept: dict[int, list[str]]
     deleted: list[int]
     temporary_files: list[str]
@@ -68,14 +68,14 @@ def find_run(directory: str, prefix: str | None) -> RunFolder:
     return folder
 
 
-def collect_pieces(directory: str, dry_run: bool, force: bool) -> Collection | None:
+def collect_pieces(directory: str, dry_run: bool, force: bool) -> CleanupReport | None:
     """Clear the failed attempts in the folder of one sharded checkpoint. None for any other folder."""
     path = run_directory(directory)
     names = store_for(path).names(path) if store_for(path).is_folder(path) else []
     if prefixes_among(names) or not (INDEX_NAME in names or any(map(attempt_of, names))):
         return None
     cleared = clear_failed_attempts(path, 0 if force else ABANDONED_SECONDS, dry_run)
-    return Collection({}, [], _within(path, cleared), 0)
+    return CleanupReport({}, [], _within(path, cleared), 0)
 
 
 def _within(folder: str, paths: Iterable[str]) -> list[str]:
@@ -84,7 +84,7 @@ def _within(folder: str, paths: Iterable[str]) -> list[str]:
 
 def collect_garbage(
     folder: RunFolder, adjust: Callable[[Policy], Policy], dry_run: bool, force: bool = False
-) -> Collection:
+) -> CleanupReport:
     """Apply the policy of the latest step, as `adjust` changes it. A dry run needs no lock.
 
     `force` says that no job writes the run, though the last one in its bucket did not close it.
@@ -93,15 +93,15 @@ def collect_garbage(
         if not dry_run:
             folder.acquire(take_over=force)
         kept = folder.reasons(adjust(folder.saved_policy))
-        doomed = [step for step in folder.files if step not in kept]
-        freed = sum(folder.files[step].stored_bytes for step in doomed)
-        left = leftovers(folder, folder.vanished(), idle=True)
-        if doomed:
-            _check_latest(folder, max(kept.keys() | folder.broken.keys()))
+        surplus = [step for step in folder.files if step not in kept]
+        freed = sum(folder.files[step].stored_bytes for step in surplus)
+        left = leftovers(folder, folder.missing_steps(), idle=True)
+        if surplus:
+            _check_latest(folder, max(kept.keys() | folder.corrupt.keys()))
         if not dry_run:
             remove_leftovers(folder, left)
-            folder.delete(doomed)
-        return Collection(kept, doomed, _within(folder.names.directory, left), freed)
+            folder.delete(surplus)
+        return CleanupReport(kept, surplus, _within(folder.names.directory, left), freed)
     finally:
         folder.release()
 

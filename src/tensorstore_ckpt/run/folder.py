@@ -15,14 +15,14 @@ from typing import Any
 from ..errors import CheckpointError, CorruptError, MissingFileError, ReplacedError, UnsupportedError, damaged
 from ..sharded.folder import is_sharded
 from ..storage.store import Listing, WriterLock
-from .history import History, StepRecord
+from .history import History, RunStatistics, StepRecord, statistics_of
 from .names import Names
 from .retention import Best, Candidate, Policy, ranked, survivors
 from .step_files import NewerRunError, StepFile, check_recognisable, delete_step, move_step, read_step, step_version
 
 # A listing that meets the writer's renames and deletions is taken again.
 _LISTINGS = 100
-# The steps, those that are broken, and those that are pinned.
+# The steps, those that are corrupt, and those that are pinned.
 _Found = tuple[dict[int, StepFile], dict[int, CheckpointError], dict[int, str]]
 
 
@@ -34,13 +34,13 @@ class RunFolder:
         # In rising order.
         self.files: dict[int, StepFile] = {}
         # Steps that do not even open. They are never deleted.
-        self.broken: dict[int, CheckpointError] = {}
+        self.corrupt: dict[int, CheckpointError] = {}
         # Held by whoever reads or changes the fields, since a background save changes them too.
-        self.guard = threading.RLock()
+        self.mutex = threading.RLock()
         self._pinned: dict[int, str] = {}
         self._cache: dict[str, tuple[object, StepFile | None]] = {}
         # So that a save costs the same however many steps are kept, `surplus` stops looking at those kept for good.
-        self._in_question: set[int] = set()
+        self._undecided: set[int] = set()
         self._needed_for_good: set[int] = set()
 
     @property
@@ -66,25 +66,25 @@ class RunFolder:
         finally:
             self.lock.release()
 
-    def renew_guard(self) -> None:
+    def renew_mutex(self) -> None:
         """An interrupt at the very end of a `with` block can keep it from letting go."""
-        self.guard = threading.RLock()
+        self.mutex = threading.RLock()
 
     def scan(self) -> list[dict[str, Any]]:
         """Learn everything from the disk, and change nothing there. If it fails, the steps are as they were.
 
         Returns the events that the history lacked.
         """
-        with self.guard:
+        with self.mutex:
             listing = self.store.listing(self.names.directory)
             self.history.read(listing)
             try:
-                self.files, self.broken, self._pinned = self._read_until_stable(self._step_names(listing))
+                self.files, self.corrupt, self._pinned = self._read_until_stable(self._step_names(listing))
             finally:  # Each step must have its record, even after a rollback in the history.
                 unrecorded = self._unrecorded()
                 for event in unrecorded:
                     self.history.apply(event)
-            self._reconsider()
+            self._reset_retention()
             return unrecorded
 
     def _read_until_stable(self, names: Listing) -> _Found:
@@ -95,26 +95,26 @@ class RunFolder:
                 break
         return found
 
-    def _reconsider(self) -> None:
-        self._in_question, self._needed_for_good = set(self.files), set()
+    def _reset_retention(self) -> None:
+        self._undecided, self._needed_for_good = set(self.files), set()
 
     def _step_names(self, listing: Listing) -> Listing:
         return {name: listed for name, listed in listing.items() if name.startswith(f"{self.names.prefix}-")}
 
     def _read_files(self, names: Listing) -> _Found:
         files: dict[int, StepFile] = {}
-        broken: dict[int, CheckpointError] = {}
+        corrupt: dict[int, CheckpointError] = {}
         pinned: dict[int, str] = {}
         self._cache = {name: self._cache[name] for name in names if name in self._cache}
         for step in sorted(found for found in map(self.names.step_of, names) if found is not None):
             try:
                 file = self._read(step, self.names.name(step), names)
             except CorruptError as error:
-                broken[step] = error
+                corrupt[step] = error
                 continue
             if file is not None and file.base is not None and file.base not in files:
                 cause = f"its base, {self.names.name(file.base)!r}, is missing or damaged"
-                broken[step] = damaged(self.names.path(step), cause)
+                corrupt[step] = damaged(self.names.path(step), cause)
                 pinned[file.base] = f"base of damaged {step}"
             elif file is not None:
                 files[step] = file
@@ -124,7 +124,7 @@ class RunFolder:
                     file = self._read(aside, name, names)
                     if file is not None and file.base is not None:  # What is left of it can be read only with its base.
                         pinned[file.base] = f"base of {name}"
-        return files, broken, pinned
+        return files, corrupt, pinned
 
     def _read(self, step: int, name: str, listing: Listing) -> StepFile | None:
         path = self.names.at(name)
@@ -140,7 +140,7 @@ class RunFolder:
         except NewerRunError:
             raise
         except UnsupportedError:
-            # A follower may meet the empty folder of a step that is being deleted.
+            # A readonly manager may meet the empty folder of a step that is being deleted.
             if not (self._was_saved(step) or is_sharded(path)) or step_version(path) is None:
                 return None
             check_recognisable(path)
@@ -166,72 +166,76 @@ class RunFolder:
                     events.append({"step": step, "time": self.files[step].event["time"], "metrics": lost})
         return events
 
-    def vanished(self) -> list[int]:
+    def missing_steps(self) -> list[int]:
         """The saved steps that are not there, though no writer would have deleted them."""
         latest = -1 if self.latest is None else self.latest
         saved = {step: Candidate(found.metrics) for step, found in self.history.records.items() if found.id is not None}
         kept = survivors(saved, self.saved_policy, self._pinned)
-        absent = saved.keys() - self.files.keys() - self.broken.keys()
+        absent = saved.keys() - self.files.keys() - self.corrupt.keys()
         return sorted(step for step in absent if step > latest or step in kept)
 
     def _candidates(self, steps: Iterable[int]) -> dict[int, Candidate]:
         return {step: Candidate(self.history.records[step].metrics, self.files[step].base) for step in steps}
 
     def reasons(self, policy: Policy) -> dict[int, list[str]]:
-        with self.guard:
+        with self.mutex:
             return survivors(self._candidates(self.files), policy, self._pinned)
 
     def best_metrics(self, best: Best | None) -> dict[int, dict[str, float]]:
         """Of the best steps, the very best first."""
-        with self.guard:
-            steps = ranked(self._candidates(self._in_question), best)
+        with self.mutex:
+            steps = ranked(self._candidates(self._undecided), best)
             return {step: self.history.records[step].metrics for step in steps}
 
     def records(self, policy: Policy) -> list[StepRecord]:
-        with self.guard:
+        with self.mutex:
             reasons, records = self.reasons(policy), self.history.records
             return [
                 replace(found, metrics=dict(found.metrics), kept=tuple(reasons.get(step, ())))
                 for step, found in sorted(records.items())
             ]
 
+    def statistics(self, upcoming: tuple[int | None, int | None, float | None] = (None, None, None)) -> RunStatistics:
+        with self.mutex:
+            return statistics_of(self.history.records, self.files, upcoming)
+
     def record(self, event: dict[str, Any]) -> None:
-        with self.guard:
+        with self.mutex:
             step = event["step"]
             old = self.history.records[step].metrics if step in self.files else None
             self.history.append(event)
             if old is not None:
-                self._in_question.add(step)
+                self._undecided.add(step)
                 if any(old.get(name, value) != value for name, value in event["metrics"].items()):
-                    self._reconsider()  # If the best step got worse, any other may take its place.
+                    self._reset_retention()  # If the best step got worse, any other may take its place.
 
     def add(self, file: StepFile, timings: dict[str, float]) -> None:
         """Take note of a step that has just been committed."""
         step = file.event["step"]
-        with self.guard:
+        with self.mutex:
             # Metrics that were recorded while the save ran are the newer ones.
             known = self.history.records.get(step)
             event = file.event | timings | ({"metrics": file.event["metrics"] | known.metrics} if known else {})
             replaced, self.files[step] = self.files.get(step), file
-            self._in_question.add(step)
+            self._undecided.add(step)
             if replaced is not None:
-                self._reconsider()
+                self._reset_retention()
             self.history.apply(event)  # The step exists, even if the history cannot be written.
             self.history.append(event, flush=True)
 
     def surplus(self, policy: Policy) -> list[int]:
         """The steps that `policy` does not keep."""
-        with self.guard:
-            candidates = self._candidates(self._in_question)
+        with self.mutex:
+            candidates = self._candidates(self._undecided)
             pinned = {step: "" for step in candidates if step in self._pinned or step in self._needed_for_good}
             kept = survivors(candidates, policy, pinned)
-            contenders = {*ranked(candidates, policy.keep_best), *sorted(kept)[-(policy.keep_last or 1) :]}
+            best_or_last = {*ranked(candidates, policy.keep_best), *sorted(kept)[-(policy.keep_last or 1) :]}
             for step in sorted(kept, reverse=True):
                 if policy.keeps_for_good(step) or step in self._needed_for_good:
                     if (base := candidates[step].base) is not None:
                         self._needed_for_good.add(base)
-                    if step not in contenders:
-                        self._in_question.discard(step)
+                    if step not in best_or_last:
+                        self._undecided.discard(step)
             return sorted(candidates.keys() - kept.keys())
 
     def delete(self, steps: Iterable[int]) -> None:
@@ -243,9 +247,9 @@ class RunFolder:
             if (found := self._still_ours(step)) is not None:
                 self.lock.check()
                 delete_step(path, found.sharded)
-            with self.guard:
+            with self.mutex:
                 bases.add(self.files.pop(step).base)
-                self._in_question.discard(step)
+                self._undecided.discard(step)
 
     def _still_ours(self, step: int) -> StepFile | None:
         """None if the step is gone, or something else has been put under its name since we looked."""
@@ -261,7 +265,7 @@ class RunFolder:
             return f"Step {step} has disappeared."
         return f"Step {step} does not load, and was set aside as {aside!r}."
 
-    def missing(self, step: int | None) -> MissingFileError:
+    def no_such_step(self, step: int | None) -> MissingFileError:
         steps = list(self.files)
         have = f"Its last steps are {steps[-10:]}." if steps else "It has none yet: check latest_step for None first."
         return MissingFileError(f"{self.names.directory!r} has no step{'' if step is None else f' {step}'}. {have}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
@@ -36,6 +36,47 @@ class StepRecord:
     seconds: float = 0.0
     stalled_seconds: float = 0.0
     kept: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunStatistics:
+    """`steps`, the bytes and `ratio` (stored to raw) are of the files on the disk; the rest is of the whole history.
+
+    Times are Unix time. Of the three `next_` fields, only the one that `every` counts in is set.
+    """
+
+    saves: int
+    steps: int
+    stored_bytes: int
+    raw_bytes: int
+    ratio: float | None
+    seconds: float
+    stalled_seconds: float
+    last_step: int | None
+    last_time: float | None
+    next_step: int | None = None
+    next_epoch: int | None = None
+    next_time: float | None = None
+
+
+def statistics_of(
+    records: Mapping[int, StepRecord], steps: Iterable[int], upcoming: tuple[int | None, int | None, float | None]
+) -> RunStatistics:
+    """`steps` are those that still have a file."""
+    saved, present = [record for record in records.values() if record.id is not None], [records[step] for step in steps]
+    stored, raw = sum(record.stored_bytes for record in present), sum(record.raw_bytes for record in present)
+    return RunStatistics(
+        len(saved),
+        len(present),
+        stored,
+        raw,
+        stored / raw if raw else None,
+        sum(record.seconds for record in saved),
+        sum(record.stalled_seconds for record in saved),
+        present[-1].step if present else None,
+        present[-1].time if present else None,
+        *upcoming,
+    )
 
 
 _FIELDS = {found.name for found in fields(StepRecord)} - {"kept"}

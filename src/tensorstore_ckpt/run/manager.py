@@ -25,14 +25,13 @@ from .arguments import (
     whole_number,
 )
 from .folder import RunFolder
-from .history import StepRecord
+from .history import RunStatistics, StepRecord
 from .names import run_directory
 from .rank_group import RankGroup
 from .retention import Best
 from .run import Run
 from .schedule import Preemption, Schedule
 from .single_process import RunStatus, SingleProcess
-from .statistics import RunStatistics, statistics_of
 
 
 class CheckpointManager:
@@ -81,18 +80,18 @@ class CheckpointManager:
             given = {name: value for name, value in keep.items() if value is not ...}
             options.update(base=None if readonly else base, storage_options=storage_options)
             self._run = Run(self._folder, given, delta, base, SaveOptions.of(options, "save"))
-            self._ranks.take(self._run)
+            self._ranks.attach(self._run)
             self._preemption = Preemption() if handle_sigterm and not readonly else None
             shared = {"background": background, "readonly": readonly, "handle_sigterm": handle_sigterm}
             return ({"prefix": prefix, "schedule": repr(self._schedule), **shared},)
 
         try:
-            self._ranks.agree("CheckpointManager", set_up)
+            self._ranks.agree_on("CheckpointManager", set_up)
             if not readonly:
-                self._ranks.lead(lambda: self._run.open(self._ranks.check))
+                self._ranks.on_first_rank(lambda: self._run.open(self._ranks.check))
                 self._restart_schedule()
             elif process_group is not None:
-                self._ranks.lead(self._run.refresh)
+                self._ranks.on_first_rank(self._run.refresh)
             self._warn(stacklevel=3)
         except BaseException:
             self._release()
@@ -104,16 +103,16 @@ class CheckpointManager:
 
         With a process group the three neither wait nor communicate: they tell how the last method left the run.
         """
-        return list(self._look().steps)
+        return list(self._status().steps)
 
     @property
     def latest_step(self) -> int | None:
-        return self._look().latest
+        return self._status().latest
 
     @property
     def best_step(self) -> int | None:
         """None while no saved step has the metric of `keep_best`."""
-        status = self._look()
+        status = self._status()
         if status.ranking is None and status.latest is not None:
             raise UsageError("This run ranks no steps. Pass keep_best=tensorstore_ckpt.Best('loss', 'min').")
         return status.best
@@ -121,13 +120,13 @@ class CheckpointManager:
     @property
     def history(self) -> list[StepRecord]:
         """Every step that was saved or recorded, deleted ones included, in rising order."""
-        self._look(details=True)
+        self._status(details=True)
         return self._run.records()
 
     @property
     def statistics(self) -> RunStatistics:
-        self._look(details=True)
-        return statistics_of(self._folder, (None, None, None) if self._readonly else self._schedule.upcoming())
+        self._status(details=True)
+        return self._folder.statistics((None, None, None) if self._readonly else self._schedule.upcoming())
 
     @property
     def should_stop(self) -> bool:
@@ -149,7 +148,7 @@ class CheckpointManager:
         self._refuse_reentry("should_save")
         self._enter(block=False, writing=True)
         ranks_may_differ = self._schedule.goes_by_time or self._preemption is not None
-        return self._ranks.anywhere("should_save", is_due) if ranks_may_differ else is_due()
+        return self._ranks.on_any_rank("should_save", is_due) if ranks_may_differ else is_due()
 
     def save(
         self,
@@ -166,13 +165,13 @@ class CheckpointManager:
         """
         self._refuse_reentry("save")
         started, preempted = time.perf_counter(), self._preempted()
-        step, numbers, epoch, own = self._ranks.agree(
+        step, numbers, epoch, own = self._ranks.agree_on(
             "save", lambda: (*checked_entry(step, metrics, epoch), checked_metadata(metadata))
         )
         epoch = self._epoch if epoch is None else epoch
         self._enter(writing=True)
         if self._preemption is not None:
-            preempted = self._ranks.anywhere("save", lambda: preempted)
+            preempted = self._ranks.on_any_rank("save", lambda: preempted)
         request = {"step": step, "epoch": epoch, "metadata": self._metadata | own, "metrics": numbers}
         with self._run.changing():
             report = self._ranks.save(state, request, started, self._background and not preempted)
@@ -184,11 +183,13 @@ class CheckpointManager:
     def record(self, step: int, metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
         """Add metrics to the history, with no save. Those of a saved step count for `keep_best`."""
         self._refuse_reentry("record")
-        entry = self._ranks.agree("record", lambda: checked_entry(step, metrics, epoch))
+        entry = self._ranks.agree_on("record", lambda: checked_entry(step, metrics, epoch))
         self._enter(block=False, writing=True)
         latest = self._ranks.status.latest
         with self._run.changing():
-            self._ranks.lead(lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest)
+            self._ranks.on_first_rank(
+                lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest
+            )
 
     def load(self, step: int | None = None, *, into: Any = None, **options: Any) -> Any:
         """The state of a step, by default of the newest that is whole. `options` are those of `load`.
@@ -196,7 +197,7 @@ class CheckpointManager:
         `into` is a state, perhaps of DTensors, to fill in place. Its options are strict, prefix, base and threads.
         """
         self._refuse_reentry("load")
-        step, given = self._ranks.agree(
+        step, given = self._ranks.agree_on(
             "load",
             lambda: (optional_number(step, "step"), checked_load_options(options, step is None, into is not None)),
         )
@@ -213,39 +214,39 @@ class CheckpointManager:
     def rewind(self, step: int) -> None:
         """Delete every step after this one, and their history. It deletes nothing unless `step` loads."""
         self._refuse_reentry("rewind")
-        (step,) = self._ranks.agree("rewind", lambda: (whole_number(step, "step", 0),))
+        (step,) = self._ranks.agree_on("rewind", lambda: (whole_number(step, "step", 0),))
         self._enter(writing=True)
         with self._run.changing():
-            self._ranks.lead(lambda: self._run.rewind(step, self._ranks.check))
+            self._ranks.on_first_rank(lambda: self._run.rewind(step, self._ranks.check))
         self._restart_schedule()
         self._warn(stacklevel=3)
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise its error."""
         self._refuse_reentry("wait")
-        self._ranks.agree("wait", lambda: (None,))
+        self._ranks.agree_on("wait", lambda: (None,))
         self._enter()
-        self._ranks.lead(self._run.refresh)
+        self._ranks.on_first_rank(self._run.refresh)
 
     def close(self) -> None:
-        """Wait, then release the folder. The manager can still be read from, like a follower."""
-        self._close(in_step=True)
+        """Wait, then release the folder. The manager can still be read from, like one that is readonly."""
+        self._close(ranks_in_sync=True)
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
-        self._close(in_step=kind is None)
+        self._close(ranks_in_sync=kind is None)
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else "readonly" if self._readonly else "writing"
         return f"<CheckpointManager {self._folder.names.directory!r}, {state}>"
 
-    def _close(self, in_step: bool) -> None:
+    def _close(self, ranks_in_sync: bool) -> None:
         """It is safe to repeat, and so finishes a call that was interrupted."""
         self._refuse_reentry("close")
         try:
-            self._ranks.finish(in_step)
+            self._ranks.finish(ranks_in_sync)
             self._warn(stacklevel=4)
         finally:
             # After Ctrl-C the save may still run, and the folder is not free until it ends.
@@ -284,12 +285,12 @@ class CheckpointManager:
         if writing and (self._closed or self._readonly):
             remedy = "is closed. Open it again" if self._closed else "is readonly. Open it without readonly=True"
             raise UsageError(f"The run {self._folder.names.directory!r} {remedy} to write.")
-        self._ranks.settle(block)
+        self._ranks.complete_save(block)
         self._warn(stacklevel=4)
 
-    def _look(self, details: bool = False) -> RunStatus:
+    def _status(self, details: bool = False) -> RunStatus:
         if not self._is_reentered():
-            self._ranks.look(details)
+            self._ranks.update_status(details)
             self._warn(stacklevel=4)
         return self._ranks.status
 
@@ -306,3 +307,7 @@ class CheckpointManager:
 
     def _restart_schedule(self) -> None:
         self._schedule.restart(self._ranks.status.latest, self._ranks.status.latest_epoch)
+
+
+def rank_count(manager: CheckpointManager) -> int:
+    return manager._ranks.size

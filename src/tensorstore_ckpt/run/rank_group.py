@@ -21,12 +21,12 @@ from ..sharded.options import checked_options
 from ..sharded.rank_state import RankState
 from ..writing.session import SaveReport
 from ..writing.snapshot import Buffers
-from .resuming import Reader
+from .resuming import StepReader
 from .retention import Best
 from .run import Run
 from .sharded_save import ShardedSave
 from .single_process import Call, SingleProcess
-from .step_writer import Draft, check_vacant
+from .step_writer import StepPlan, check_may_commit
 
 T = TypeVar("T")
 
@@ -71,13 +71,13 @@ class RankGroup(SingleProcess):
         self.size, self._process = self._group.size, Process()
         self._pending: _PendingStep | None = None
         # Only the first rank has it.
-        self._draft: Draft | None = None
+        self._plan: StepPlan | None = None
 
-    def take(self, run: Run) -> None:
-        super().take(run)
+    def attach(self, run: Run) -> None:
+        super().attach(run)
         checked_options(run.writer.options)
 
-    def _meet(self, name: str, local: Callable[[], T], combine: Callable[[list[T]], Any]) -> Any:
+    def _exchange(self, name: str, local: Callable[[], T], combine: Callable[[list[T]], Any]) -> Any:
         def central(calls: list[tuple[str, T]]) -> list[Any]:
             _check_alike([call for call, _ in calls], "is in")
             return [combine([value for _, value in calls])] * self.size
@@ -85,20 +85,22 @@ class RankGroup(SingleProcess):
         self._process.check("A forked process is no rank. Open the run there with readonly=True and no process group.")
         return self._group.exchange(lambda: (name, local()), central)
 
-    def agree(self, name: str, arguments: Callable[[], Call]) -> Call:
+    def agree_on(self, name: str, arguments: Callable[[], Call]) -> Call:
         own: list[Call] = []
 
         def first_argument() -> Any:
             own.append(arguments())
             return own[0][0]
 
-        self._meet(name, first_argument, partial(_check_alike, verb=f"calls {name} with"))
+        self._exchange(name, first_argument, partial(_check_alike, verb=f"calls {name} with"))
         return own[0]
 
-    def anywhere(self, name: str, condition: Callable[[], bool]) -> bool:
-        return bool(self._meet(name, condition, any))
+    def on_any_rank(self, name: str, condition: Callable[[], bool]) -> bool:
+        return bool(self._exchange(name, condition, any))
 
-    def lead(self, job: Callable[[], T], changes_steps: bool = True, read: Reader[None] | None = None) -> T:
+    def on_first_rank(
+        self, job: Callable[[], T], changes_steps: bool = True, read: StepReader[None] | None = None
+    ) -> T:
         """`read` is what every rank does when the first asks for a step to be loaded."""
         run, error = self.run, None
         if self._group.rank == 0:
@@ -125,41 +127,41 @@ class RankGroup(SingleProcess):
         run = self.run
         return _RunStatus(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
 
-    def _ask(self, read: Reader[None] | None, path: str, base: Any) -> list[Failure | None]:
+    def _ask(self, read: StepReader[None] | None, path: str, base: Any) -> list[Failure | None]:
         request = _ReadRequest(read is None, self.run.folder.store.split(path)[1], base is not None)
         return self._read_as_asked(self._group.announce(request), read)
 
-    def _read_as_asked(self, request: _ReadRequest, read: Reader[None] | None) -> list[Failure | None]:
-        """Of a check, what each rank found in its share."""
+    def _read_as_asked(self, request: _ReadRequest, read: StepReader[None] | None) -> list[Failure | None]:
+        """Of a check, what each rank found in its subset."""
         path, base = self.run.folder.names.at(request.name), self.run.base if request.outside_base else None
         if not request.only_check:
             assert read is not None
             read(path, base)
             return []
 
-        def check_share() -> list[Failure]:
+        def check_subset() -> list[Failure]:
             try:
-                self._read_through(path, base, self._share_of(self._group.rank))
+                self._read_through(path, base, self._subset_of(self._group.rank))
             except CheckpointError as error:
                 return [Failure.of(error)]
             return []
 
-        return [found[0] if found else None for found in self._group.from_all(check_share)]
+        return [found[0] if found else None for found in self._group.from_all(check_subset)]
 
-    def _share_of(self, rank: int) -> slice:
+    def _subset_of(self, rank: int) -> slice:
         return slice(rank, None, self.size)
 
     def check(self, path: str, base: Any) -> None:
         for rank, failure in enumerate(self._ask(None, path, base)):
             if failure is not None:
                 # One rank with a bad mount must not have whole steps set aside.
-                self._read_through(path, base, self._share_of(rank))
+                self._read_through(path, base, self._subset_of(rank))
                 raise CheckpointError(
                     f"Rank {rank} could not read {path!r}, though the first rank can. Give every rank the same "
                     f"folder, on storage that they all share. {failure.message}"
                 )
 
-    def look(self, details: bool) -> None:
+    def update_status(self, details: bool) -> None:
         if details:
             self.run.refresh()
 
@@ -173,7 +175,7 @@ class RankGroup(SingleProcess):
         def ask(path: str, base: Any) -> None:
             self._ask(read, path, base)
 
-        self.lead(lambda: self.run.load(step, ask, self.check), read=read)
+        self.on_first_rank(lambda: self.run.load(step, ask, self.check), read=read)
         return states[0]
 
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
@@ -186,80 +188,80 @@ class RankGroup(SingleProcess):
             return None, rank_state
 
         def begin() -> int | None:
-            self._draft = self.run.writer.begin(self.run.admit(request, sharded=True), self.check)
-            return self._draft.base
+            self._plan = self.run.writer.begin(self.run.prepare_save(request, sharded=True), self.check)
+            return self._plan.base
 
-        rank_state, step = self.agree("save", stage)[1], request["step"]
-        base = self.lead(begin, changes_steps=False)
+        rank_state, step = self.agree_on("save", stage)[1], request["step"]
+        base = self.on_first_rank(begin, changes_steps=False)
         pending = _PendingStep(
             self._start(rank_state, step, base, background), rank_state, step, base, started, None, buffers
         )
         if not background:
-            return self._land(pending)
+            return self._commit(pending)
         self._pending = pending._replace(stalled=time.perf_counter() - started)
         return None
 
     def _start(self, rank_state: RankState, step: int, base: int | None, background: bool) -> ShardedSave:
         names = self.run.folder.names
         options = self.run.writer.options_against(base)
-        metadata = self._draft and self.run.writer.metadata_of(self._draft)
+        metadata = self._plan and self.run.writer.metadata_of(self._plan)
         return ShardedSave(self._group, rank_state, names.path(step), metadata, options, background)
 
-    def settle(self, block: bool) -> None:
+    def complete_save(self, block: bool) -> None:
         pending = self._pending
         if pending is None:
             self.run.recover()
             return
         resumed = time.perf_counter()
-        busy = self.anywhere("a call that waits" if block else "should_save or record", pending.save.is_writing)
+        busy = self.on_any_rank("a call that waits" if block else "should_save or record", pending.save.is_writing)
         if block or not busy:
             pending.save.wait()  # Ctrl-C leaves it in flight.
             self._pending = None
             try:
                 with self.run.changing():
-                    self._land(pending, resumed)
+                    self._commit(pending, resumed)
                 self._pool.give_back(pending.buffers)
             except CheckpointError as error:
                 error.add_note(f"This is the error of the background save of step {pending.step}.")
                 raise
 
-    def _land(self, pending: _PendingStep, resumed: float | None = None) -> SaveReport:
+    def _commit(self, pending: _PendingStep, resumed: float | None = None) -> SaveReport:
         writer = self.run.writer
 
-        def draft() -> Draft:
-            assert self._draft is not None
-            return self._draft
+        def plan() -> StepPlan:
+            assert self._plan is not None
+            return self._plan
 
         def commit(save: ShardedSave) -> SaveReport:
-            return save.commit(partial(check_vacant, self.run.folder, pending.step))
+            return save.commit(partial(check_may_commit, self.run.folder, pending.step))
 
         def retry_in_full(error: CheckpointError) -> bool:
             with contextlib.suppress(CheckpointError):
                 self.run.folder.scan()  # The step may be there all the same, and need its base.
-            self._draft = writer.without_base(draft(), error)
-            return self._draft is not None
+            self._plan = writer.without_base(plan(), error)
+            return self._plan is not None
 
         def finish() -> None:
             stalled = None if resumed is None else (pending.stalled or 0) + time.perf_counter() - resumed
-            writer.note_warnings(draft(), save.warnings, save.base_warnings)
-            writer.finish(draft(), report, pending.started, stalled, sharded=True)
+            writer.add_warnings(plan(), save.warnings, save.base_warnings)
+            writer.finish(plan(), report, pending.started, stalled, sharded=True)
 
         save = pending.save
         try:
             report = commit(save)
         except CheckpointError as error:
-            if self._group.is_lost or not self.lead(partial(retry_in_full, error)):
+            if self._group.is_lost or not self.on_first_rank(partial(retry_in_full, error)):
                 raise
             save = self._start(pending.rank_state, pending.step, None, background=False)
             report = commit(save)
-        self.lead(finish)
+        self.on_first_rank(finish)
         return replace(report, seconds=time.perf_counter() - pending.started)
 
-    def finish(self, in_step: bool) -> None:
+    def finish(self, ranks_in_sync: bool) -> None:
         if self._pending is None or not self._process.is_current:
             return
-        if in_step and not self._group.is_lost:
-            self.settle(block=True)
+        if ranks_in_sync and not self._group.is_lost:
+            self.complete_save(block=True)
         else:
             self._pending.save.abandon()
             self._pending = None

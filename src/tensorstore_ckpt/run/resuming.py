@@ -11,14 +11,14 @@ from .step_files import check_recognisable, is_damage, step_version
 
 T = TypeVar("T")
 # It takes the path of a step, and the run's outside base if the step has one.
-Reader = Callable[[str, Any], T]
+StepReader = Callable[[str, Any], T]
 
 
-def read_step_with(read: Reader[T], folder: RunFolder, step: int, base: Any) -> T:
-    if step in folder.broken:
-        raise folder.broken[step].with_traceback(None)
+def read_step_with(read: StepReader[T], folder: RunFolder, step: int, base: Any) -> T:
+    if step in folder.corrupt:
+        raise folder.corrupt[step].with_traceback(None)
     if step not in folder.files:
-        raise folder.missing(step)
+        raise folder.no_such_step(step)
     path = folder.names.path(step)
     try:
         return read(path, base if folder.files[step].outside_base else None)
@@ -28,19 +28,19 @@ def read_step_with(read: Reader[T], folder: RunFolder, step: int, base: Any) -> 
 
 
 def newest_whole(
-    read: Reader[T], folder: RunFolder, base: Any, follower: bool = False
+    read: StepReader[T], folder: RunFolder, base: Any, readonly: bool = False
 ) -> tuple[list[T], dict[int, CheckpointError]]:
     """What `read` gave for the newest step that it could read, if any; and the damage in the newer ones.
 
     It changes nothing on the disk, so an error that is not damage leaves the run as it was.
     """
     damage: dict[int, CheckpointError] = {}
-    while (step := max((folder.files.keys() | folder.broken.keys()) - damage.keys(), default=None)) is not None:
+    while (step := max((folder.files.keys() | folder.corrupt.keys()) - damage.keys(), default=None)) is not None:
         try:
             return [read_step_with(read, folder, step, base)], damage
         except CheckpointError as error:
             path, file = folder.names.path(step), folder.files.get(step)
-            if follower and (isinstance(error, ReplacedError) or step_version(path) is None):
+            if readonly and (isinstance(error, ReplacedError) or step_version(path) is None):
                 folder.scan()  # The writer has moved on.
             elif is_damage(error, path, file is not None and file.outside_base):
                 damage[step] = error
@@ -49,14 +49,14 @@ def newest_whole(
     return [], damage
 
 
-def set_aside(folder: RunFolder, damage: dict[int, CheckpointError]) -> list[str]:
+def set_aside_damaged(folder: RunFolder, damage: dict[int, CheckpointError]) -> list[str]:
     """Move the damaged steps out of the way, newest first, and return a warning for each."""
     if not damage:
         return []
     try:
-        notes = [f"{folder.set_aside(step)} {damage[step]}" for step in sorted(damage, reverse=True)]
+        messages = [f"{folder.set_aside(step)} {damage[step]}" for step in sorted(damage, reverse=True)]
     finally:
         folder.scan()
     folder.history.roll_back(folder.latest)
     outcome = "No whole step is left." if folder.latest is None else f"The newest whole step is {folder.latest}."
-    return [f"{note} {outcome}" for note in notes]
+    return [f"{message} {outcome}" for message in messages]

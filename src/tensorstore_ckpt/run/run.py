@@ -13,13 +13,13 @@ from ..writing.options import SaveOptions
 from .cleanup import leftovers, remove_leftovers
 from .folder import RunFolder
 from .history import StepRecord
-from .resuming import Reader, newest_whole, read_step_with, set_aside
+from .resuming import StepReader, newest_whole, read_step_with, set_aside_damaged
 from .retention import Best, Policy
-from .step_writer import StepWriter, ensure_vacant
+from .step_writer import StepWriter, check_may_save
 
 
 class Run:
-    """It follows the folder until `open`, and again after `close`. `check` always reads a step through."""
+    """It only reads the folder until `open`, and again after `close`. `check` always reads a step through."""
 
     def __init__(
         self, folder: RunFolder, keep: Mapping[str, Any], delta: bool, base: str | None, options: SaveOptions
@@ -27,23 +27,23 @@ class Run:
         """`keep` has the fields of the policy that the caller gave. `base` is outside the run."""
         self.folder, self.base, self._keep = folder, base, keep
         self.writer = StepWriter(folder, replace(Policy(keep_last=5), **keep), delta, options)
-        self.writing = self._was_opened = self._resumed = self._cut_short = False
+        self.writing = self._was_opened = self._resumed = self._needs_scan = False
 
-    def open(self, check: Reader[None]) -> None:
+    def open(self, check: StepReader[None]) -> None:
         folder = self.folder
         folder.store.make_folders(folder.names.directory)
         folder.acquire(take_over=True)
         self.writing = self._was_opened = True
         if folder.latest is not None:  # A default must not cost a run its milestones.
             self.writer.policy = replace(folder.saved_policy, **self._keep)
-        vanished = folder.vanished()
-        remove_leftovers(folder, leftovers(folder, vanished, idle=False))
-        names = folder.store.names(folder.names.directory) if vanished else []
-        self.writer.warnings += [self._why_vanished(step) for step in vanished if folder.names.name(step) in names]
-        self.writer.warnings += set_aside(folder, newest_whole(check, folder, self.base)[1])
-        self.writer.warnings += [f"Step {n} does not load. {error}" for n, error in folder.broken.items()]
+        missing_steps = folder.missing_steps()
+        remove_leftovers(folder, leftovers(folder, missing_steps, idle=False))
+        names = folder.store.names(folder.names.directory) if missing_steps else []
+        self.writer.warnings += [self._why_missing(step) for step in missing_steps if folder.names.name(step) in names]
+        self.writer.warnings += set_aside_damaged(folder, newest_whole(check, folder, self.base)[1])
+        self.writer.warnings += [f"Step {n} does not load. {error}" for n, error in folder.corrupt.items()]
 
-    def _why_vanished(self, step: int) -> str:
+    def _why_missing(self, step: int) -> str:
         """Of a step under whose name something lies all the same."""
         name = self.folder.names.name(step)
         if self.folder.store.is_folder(self.folder.names.path(step)):
@@ -60,15 +60,15 @@ class Run:
         try:
             yield
         except BaseException:
-            self._cut_short = True
+            self._needs_scan = True
             raise
 
     def recover(self) -> None:
         """No save may be running."""
-        if self._cut_short and self.writing:
-            self.folder.renew_guard()
+        if self._needs_scan and self.writing:
+            self.folder.renew_mutex()
             self.folder.scan()
-            self._cut_short = False
+            self._needs_scan = False
 
     def refresh(self) -> None:
         if not self.writing:
@@ -102,20 +102,20 @@ class Run:
         event = {"step": step, "time": time.time(), "metrics": metrics}
         self.folder.record(event if epoch is None else event | {"epoch": epoch})
 
-    def admit(self, request: Mapping[str, Any], sharded: bool) -> dict[str, Any]:
+    def prepare_save(self, request: Mapping[str, Any], sharded: bool) -> dict[str, Any]:
         """The event of a save that may go ahead. `request` has its step, epoch, metrics and metadata."""
         step, metrics, folder = request["step"], request["metrics"], self.folder
-        ensure_vacant(folder, step, sharded)
+        check_may_save(folder, step, sharded)
         self._resume_before(step)
         known, now = folder.history.records.get(step), time.time()
         if known and known.metrics.keys() & metrics.keys():
             folder.record({"step": step, "time": now, "metrics": metrics})
         return {**request, "time": now, "metrics": (known.metrics if known else {}) | metrics}
 
-    def load(self, step: int | None, read: Reader[None], check: Reader[None] | None) -> None:
+    def load(self, step: int | None, read: StepReader[None], check: StepReader[None] | None) -> None:
         """`read` a step, by default the newest whole one. With `check`, a step is damaged only if that fails too."""
         self.refresh()
-        folder, mistakes = self.folder, []
+        folder, caller_errors = self.folder, []
 
         def attempt(path: str, base: Any) -> None:
             try:
@@ -124,25 +124,25 @@ class Run:
                 if check is None or isinstance(error, UsageError | MissingNameError):
                     raise
                 check(path, base)
-                mistakes.append(error)
+                caller_errors.append(error)
 
         if step is not None:
             read_step_with(read, folder, step, self.base)
         else:
-            found, damage = newest_whole(attempt, folder, self.base, follower=not self.writing)
+            found, damage = newest_whole(attempt, folder, self.base, readonly=not self.writing)
             if self.writing:
-                self.writer.warnings += set_aside(folder, damage)
+                self.writer.warnings += set_aside_damaged(folder, damage)
             else:
                 self.writer.warnings += [f"Step {n} does not load, and is skipped. {why}" for n, why in damage.items()]
-            if mistakes:
-                raise mistakes[0]
+            if caller_errors:
+                raise caller_errors[0]
             if not found:
-                raise next(iter(damage.values()), None) or folder.missing(None)
+                raise next(iter(damage.values()), None) or folder.no_such_step(None)
         if self.writing and not self._resumed and step in (None, folder.latest):
             folder.history.roll_back(folder.latest)
             self._resumed = True
 
-    def rewind(self, step: int, check: Reader[None]) -> None:
+    def rewind(self, step: int, check: StepReader[None]) -> None:
         folder = self.folder
         folder.scan()
         read_step_with(check, folder, step, self.base)
@@ -151,7 +151,7 @@ class Run:
         folder.delete([later for later in folder.files if later > step])
         folder.store.flush_folder(folder.names.directory)
         folder.scan()
-        self.writer.warnings += set_aside(folder, {n: error for n, error in folder.broken.items() if n > step})
+        self.writer.warnings += set_aside_damaged(folder, {n: error for n, error in folder.corrupt.items() if n > step})
         folder.history.roll_back(step)
         self._resumed = resumed
 

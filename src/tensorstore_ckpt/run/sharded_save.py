@@ -35,9 +35,9 @@ class ShardedSave:
         write: Any = partial(self._steps.write, group.exchange(self._steps.summary, self._steps.plan))
         self._queue = SaveQueue()
         self._written = self._queue.start(write, repr(path)).result if background else write
-        self._report_loss = weakref.finalize(self, _tell_of_loss, str(path), Process())
+        self._warn_if_dropped = weakref.finalize(self, _warn_uncommitted, str(path), Process())
         if not background:
-            self._report_loss.detach()
+            self._warn_if_dropped.detach()
 
     def is_writing(self) -> bool:
         return self._queue.is_saving
@@ -54,16 +54,16 @@ class ShardedSave:
             self.warnings, self.base_warnings = attempt.warnings, attempt.base_warnings
             return [report] * self._group.size
 
-        self._report_loss.detach()
+        self._warn_if_dropped.detach()
         return self._group.exchange(self._written, publish, self._steps.give_up)
 
     def abandon(self) -> None:
         """The pieces stay until the run is next opened."""
         self.wait()
-        self._report_loss()
+        self._warn_if_dropped()
 
 
-def _tell_of_loss(path: str, process: Process) -> None:
+def _warn_uncommitted(path: str, process: Process) -> None:
     if process.is_current:
         print(
             f"tensorstore_ckpt: the background save of {path!r} was NOT committed. "

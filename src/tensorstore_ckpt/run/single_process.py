@@ -42,32 +42,32 @@ class SingleProcess:
     def __init__(self) -> None:
         self._queue, self._pool = SaveQueue(), BufferPool()
 
-    def take(self, run: Run) -> None:
+    def attach(self, run: Run) -> None:
         self.run = run
         self.status: RunStatus = run
         self._threads, self._storage_options = run.writer.options.threads, run.writer.options.storage_options
         self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
 
-    def agree(self, name: str, arguments: Callable[[], Call]) -> Call:
+    def agree_on(self, name: str, arguments: Callable[[], Call]) -> Call:
         """The checked arguments of a call, of which the first must be the same on every rank."""
         return arguments()
 
-    def anywhere(self, name: str, condition: Callable[[], bool]) -> bool:
+    def on_any_rank(self, name: str, condition: Callable[[], bool]) -> bool:
         return condition()
 
-    def lead(self, job: Callable[[], T], changes_steps: bool = True) -> T:
+    def on_first_rank(self, job: Callable[[], T], changes_steps: bool = True) -> T:
         """Do something to the run. Only within `job` may `check` be called."""
         return job()
 
     def check(self, path: str, base: Any) -> None:
         self._read_through(path, base)
 
-    def look(self, details: bool) -> None:
+    def update_status(self, details: bool) -> None:
         """Get ready to answer for `status`, or with `details` for the history. No other rank takes part."""
-        self.settle(block=not details)
+        self.complete_save(block=not details)
         self.run.refresh()
 
-    def settle(self, block: bool) -> None:
+    def complete_save(self, block: bool) -> None:
         """Finish the save in flight, or raise its error. Without `block`, only if that takes no waiting for it."""
         if self.run.writing:
             self.run.folder.lock.check_process()
@@ -77,7 +77,7 @@ class SingleProcess:
 
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
         run, check = self.run, self._read_through
-        event = run.admit(request, sharded=False)
+        event = run.prepare_save(request, sharded=False)
         if not background:
             return run.writer.write(state, event, check, started, None)
         pool, buffers = self._pool, self._pool.take()
@@ -107,8 +107,8 @@ class SingleProcess:
     def _reading_options(self, base: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"base": base, "storage_options": self._storage_options, **options}
 
-    def finish(self, in_step: bool) -> None:
-        """Before `release`. `in_step` is false if the other ranks may be somewhere else in the program."""
+    def finish(self, ranks_in_sync: bool) -> None:
+        """Before `release`. `ranks_in_sync` is false if the other ranks may be somewhere else in the program."""
         if self.run.writing and self.run.folder.lock.is_ours:
             self._queue.settle()
 

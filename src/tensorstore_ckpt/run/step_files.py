@@ -131,25 +131,29 @@ def check_recognisable(path: str) -> None:
 
 
 def read_through(
-    path: str, base: Any, share: slice = slice(None), threads: int | None = None, storage_options: StorageOptions = None
+    path: str,
+    base: Any,
+    subset: slice = slice(None),
+    threads: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Raises what a load would raise, but holds little in memory and needs no framework.
 
-    `share` picks some of the pieces, or of a single file's tensors.
+    `subset` picks some of the pieces, or of a single file's tensors.
     """
     with contextlib.closing(open_source(path, base, storage_options=storage_options)) as whole:
         whole.tree()
-        for source, indexes in _parts(whole, share):
+        for source, indexes in _parts(whole, subset):
             wanted = [Request(source.names[index], Recipe(source.tensor(index).arrays, len)) for index in indexes]
             for _ in read_tensors(wanted, threads, None, "Checking"):
                 pass
 
 
-def _parts(source: Source, share: slice) -> Iterator[tuple[Source, range]]:
+def _parts(source: Source, subset: slice) -> Iterator[tuple[Source, range]]:
     if not isinstance(source, ShardedSource):
-        yield source, range(len(source.names))[share]
+        yield source, range(len(source.names))[subset]
         return
-    for piece in map(source.piece, list(source.piece_ids)[share]):
+    for piece in map(source.piece, list(source.piece_ids)[subset]):
         yield piece, range(len(piece.names))
 
 

@@ -16,19 +16,19 @@ from ..writing.options import SaveOptions
 from ..writing.session import SaveReport, Session, for_many_saves
 from .cleanup import remove_leftovers
 from .folder import RunFolder
-from .resuming import Reader, read_step_with
+from .resuming import StepReader, read_step_with
 from .retention import Policy
 from .step_files import RUN_VERSION, StepFile, is_damage, step_version, version_of_all
 
-# A delta above this share of its base's size does not pay for keeping the base.
-_PAYING_SHARE = 0.5
-# If even the first delta of a base does not pay, this many steps are saved in full before the next try.
-_PAUSE = 8
+# A delta above this fraction of its base's size is not worth keeping the base for.
+_LARGEST_DELTA = 0.5
+# If even the first delta of a base is larger, this many steps are saved in full before the next try.
+_FULL_SAVES_BEFORE_RETRY = 8
 # A save reads no unchanged chunk of its base, so the base is read through after this many deltas.
 _DELTAS_PER_CHECK = 10
 
 
-class Draft(NamedTuple):
+class StepPlan(NamedTuple):
     """A step that is about to be written."""
 
     event: dict[str, Any]
@@ -53,74 +53,77 @@ class StepWriter:
         self._metric_seen = False
 
     def write(
-        self, state: Any, event: dict[str, Any], check: Reader[None], started: float, stalled: float | None
+        self, state: Any, event: dict[str, Any], check: StepReader[None], started: float, stalled: float | None
     ) -> SaveReport:
         """All of the save of a single file. `stalled` is None if the caller waits for all of it."""
-        draft = self.begin(event, check)
+        plan = self.begin(event, check)
         try:
-            report = self._commit(state, draft)
+            report = self._commit(state, plan)
         except CheckpointError as error:
-            if (full := self.without_base(draft, error)) is None:
+            if (full := self.without_base(plan, error)) is None:
                 raise
-            draft, report = full, self._commit(state, full)
-        self.finish(draft, report, started, stalled, sharded=False)
+            plan, report = full, self._commit(state, full)
+        self.finish(plan, report, started, stalled, sharded=False)
         return report
 
-    def begin(self, event: dict[str, Any], check: Reader[None]) -> Draft:
+    def begin(self, event: dict[str, Any], check: StepReader[None]) -> StepPlan:
         best_metrics = self._folder.best_metrics(self.policy.keep_best)
-        draft = Draft(event, self._choose_base(event["step"]), best_metrics, self._folder.latest)
+        plan = StepPlan(event, self._choose_base(event["step"]), best_metrics, self._folder.latest)
         try:
-            if draft.base is not None:
-                self._check(draft.base, check)
+            if plan.base is not None:
+                self._check(plan.base, check)
         except CheckpointError as error:
-            if (full := self.without_base(draft, error)) is None:
+            if (full := self.without_base(plan, error)) is None:
                 raise
             return full
-        return draft
+        return plan
 
-    def without_base(self, draft: Draft, error: CheckpointError) -> Draft | None:
+    def without_base(self, plan: StepPlan, error: CheckpointError) -> StepPlan | None:
         """What to write instead, if the error shows that the base is lost."""
-        step, base = draft.event["step"], draft.base
+        step, base = plan.event["step"], plan.base
         if base is None or not is_damage(error, self._folder.names.path(base), outside_base=False):
             return None
         self.warnings.append(f"Step {step} is saved in full, because its base, step {base}, does not load. {error}")
-        return draft._replace(base=None)
+        return plan._replace(base=None)
 
     def options_against(self, base: int | None) -> SaveOptions:
         return self.options if base is None else replace(self.options, base=self._folder.names.path(base))
 
-    def metadata_of(self, draft: Draft) -> dict[Any, Any]:
-        record = {"version": RUN_VERSION} | {name: draft.event[name] for name in ("step", "time", "epoch", "metrics")}
-        record |= {"base": draft.base, "policy": self.policy.plain(), "best_metrics": draft.best_metrics}
-        return {**draft.event["metadata"], STEP_KEY: record}
+    def metadata_of(self, plan: StepPlan) -> dict[Any, Any]:
+        record = {"version": RUN_VERSION} | {name: plan.event[name] for name in ("step", "time", "epoch", "metrics")}
+        record |= {"base": plan.base, "policy": self.policy.plain(), "best_metrics": plan.best_metrics}
+        return {**plan.event["metadata"], STEP_KEY: record}
 
-    def note_warnings(self, draft: Draft, messages: list[str], about_base: list[str]) -> None:
+    def add_warnings(self, plan: StepPlan, messages: list[str], about_base: list[str]) -> None:
         """Of a sharded save. A base that we chose ourselves is not the caller's mistake."""
-        self.warnings += messages + (about_base if draft.base is None and self._first_save else [])
+        self.warnings += messages + (about_base if plan.base is None and self._first_save else [])
 
-    def finish(self, draft: Draft, report: SaveReport, started: float, stalled: float | None, sharded: bool) -> None:
+    def finish(self, plan: StepPlan, report: SaveReport, started: float, stalled: float | None, sharded: bool) -> None:
         """Take note of the step that was committed, and delete what it makes surplus."""
-        step, base, folder = draft.event["step"], draft.base, self._folder
+        step, base, folder = plan.event["step"], plan.base, self._folder
         self._first_save = False
         is_delta = report.same_bytes + report.residual_bytes > 0
         sizes = {"id": report.id, "raw_bytes": report.raw_bytes, "stored_bytes": report.stored_bytes}
-        event = draft.event | sizes | {"base": base if is_delta else None}
+        event = plan.event | sizes | {"base": base if is_delta else None}
         seconds = time.perf_counter() - started
         folder.add(
-            StepFile(event, self.policy, draft.best_metrics, is_delta and base is None, sharded),
+            StepFile(event, self.policy, plan.best_metrics, is_delta and base is None, sharded),
             {"seconds": seconds, "stalled_seconds": seconds if stalled is None else stalled},
         )
-        if base is not None and base == draft.previous and not self._pays(step, base):
-            self._full_saves_due = _PAUSE
+        if base is not None and base == plan.previous and not self._is_small_enough(step, base):
+            self._full_saves_due = _FULL_SAVES_BEFORE_RETRY
         surplus = folder.surplus(self.policy)
         if surplus:
-            self._look_for_metric()
+            self._warn_of_absent_metric()
         folder.delete(surplus)
 
-    def _commit(self, state: Any, draft: Draft) -> SaveReport:
-        step, options = draft.event["step"], self.options_against(draft.base)
+    def _commit(self, state: Any, plan: StepPlan) -> SaveReport:
+        step, options = plan.event["step"], self.options_against(plan.base)
         session = Session(
-            self._folder.names.path(step), self.metadata_of(draft), options, partial(check_vacant, self._folder, step)
+            self._folder.names.path(step),
+            self.metadata_of(plan),
+            options,
+            partial(check_may_commit, self._folder, step),
         )
         try:
             report = session.save(state)
@@ -128,7 +131,7 @@ class StepWriter:
             with contextlib.suppress(CheckpointError):
                 self._folder.scan()  # The file may be there all the same, and need its base.
             raise
-        self.warnings.append(partial(session.warn, report, about_base=draft.base is None and self._first_save))
+        self.warnings.append(partial(session.warn, report, about_base=plan.base is None and self._first_save))
         return report
 
     def _choose_base(self, step: int) -> int | None:
@@ -143,25 +146,25 @@ class StepWriter:
             return None  # Another run may delete it.
         if base is None:
             return None if latest == step else latest
-        return base if self._pays(latest, base) else None
+        return base if self._is_small_enough(latest, base) else None
 
-    def _pays(self, step: int, base: int) -> bool:
-        return self._folder.files[step].stored_bytes <= _PAYING_SHARE * self._folder.files[base].stored_bytes
+    def _is_small_enough(self, step: int, base: int) -> bool:
+        return self._folder.files[step].stored_bytes <= _LARGEST_DELTA * self._folder.files[base].stored_bytes
 
-    def _check(self, base: int, check: Reader[None]) -> None:
+    def _check(self, base: int, check: StepReader[None]) -> None:
         version = (base, version_of_all(self._folder.names.path(base), self._folder.files[base].sharded))
         if version != self._checked or self._deltas_since_check >= _DELTAS_PER_CHECK:
             read_step_with(check, self._folder, base, None)
             self._checked, self._deltas_since_check = version, 0
         self._deltas_since_check += 1
 
-    def _look_for_metric(self) -> None:
+    def _warn_of_absent_metric(self) -> None:
         """A misspelt metric would otherwise cost the best step in silence."""
         best = self.policy.keep_best
         if best is None or self._metric_seen:
             return
         self._metric_seen = True
-        with self._folder.guard:
+        with self._folder.mutex:
             records = self._folder.history.records
             names = {name for step in self._folder.files for name in records[step].metrics}
         if best.metric not in names:
@@ -171,7 +174,7 @@ class StepWriter:
             )
 
 
-def ensure_vacant(folder: RunFolder, step: int, sharded: bool) -> None:
+def check_may_save(folder: RunFolder, step: int, sharded: bool) -> None:
     """Nothing but the latest step is ever written over."""
     folder.lock.check()
     path = folder.names.path(step)
@@ -200,7 +203,7 @@ def ensure_vacant(folder: RunFolder, step: int, sharded: bool) -> None:
         raise _occupied(step, path)
 
 
-def check_vacant(folder: RunFolder, step: int) -> None:
+def check_may_commit(folder: RunFolder, step: int) -> None:
     """Just before the commit. Writing takes long, and meanwhile another writer may have come."""
     path = folder.names.path(step)
     taken = step != folder.latest and step_version(path) is not None
