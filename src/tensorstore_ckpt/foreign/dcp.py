@@ -26,7 +26,6 @@ from ..format.tiling import MAX_BOXES, overlapping_cells
 from ..format.tree import Children, location, map_tree, tensor_name
 from ..frameworks.registry import framework_named
 from ..storage import places
-from ..storage.file_pool import open_piece_file
 from ..storage.files import File, FileCursor, closed_error, cut_short, replaced
 from .source import StateSource
 from .torch import storable
@@ -180,7 +179,7 @@ class _Items:
             raise closed_error(self.label)
         if name not in self._files:
             missing = partial(damaged, self.label, f"the file {name!r} is missing")
-            file = open_piece_file(places.join(self.folder, name), missing)
+            file = places.store_for(self.folder).open_pooled(places.join(self.folder, name), missing)
             if places.open_file(places.join(self.folder, _METADATA_NAME)).version != self._version:
                 raise replaced(self.label)
             self._files[name] = file

@@ -27,7 +27,7 @@ from ..frameworks.base import Recipe
 from ..parallel import Workers
 from ..progress import Progress
 from ..storage import places
-from ..storage.commit import StagedFile
+from ..storage.local.commit import TemporaryFile
 from ..storage.outputs import Output
 from .extra_metadata import EXTRA_KEY, VERSION, ExtraMetadata, TensorExtra
 from .unreadable import listed
@@ -198,23 +198,20 @@ class ExportJob:
             yield from map(as_bytes, self.blocks(entry))
 
     @contextlib.contextmanager
-    def staged(self, path: str | None = None) -> Iterator[StagedFile]:
+    def staged(self, path: str | None = None) -> Iterator[TemporaryFile]:
         """A file that replaces the target if the block ends cleanly, and otherwise leaves no trace."""
-        staged = StagedFile(path or self.path, self.write_id, part_of=self.path)
-        try:
+        with TemporaryFile(path or self.path, self.write_id, part_of=self.path).publishing() as staged:
             staged.prepare()
             self.announce_changes()
             yield staged
             self.announce_changes()
-            staged.publish()
-        finally:
-            staged.discard()
         self.stored_bytes += os.path.getsize(staged.target)
 
     @contextlib.contextmanager
     def output(self) -> Iterator[Output]:
         """`staged`, for a format that is written front to back, and so also to a store."""
-        with places.new_file(self.path, self.progress.total) as output:
+        with places.store_for(self.path).stage(self.path).publishing() as staged:
+            output = staged.create(self.progress.total)
             self.announce_changes()
             yield output
             self.announce_changes()

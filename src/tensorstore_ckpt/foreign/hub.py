@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError, restating
-from ..storage.files import LocalFile
+from ..storage.local.files import LocalFile
 from ..storage.urls import Url
 from .model_files import is_model_file, read_files, read_folder
 from .model_index import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, pick_weights, read_weight_map

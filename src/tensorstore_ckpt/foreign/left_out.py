@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import accumulate
 
 from ..arrays.source import Source
 from ..errors import CheckpointError
-from ..storage import places, requests
+from ..storage import places
 from . import hub
 
 _ZARR_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs", ".zmetadata")
-
-
-def files_in(folder: str) -> list[str]:
-    """Every file, at any depth, with "/" between the parts of its name. A folder on a disk is listed as "name/"."""
-    if isinstance(folder, places.Url):
-        return hub.list_files(folder) if folder.scheme == "hf" else list(requests.list_folder(folder, recursive=True))
-    return [
-        os.path.relpath(os.path.join(parent, name), folder).replace(os.sep, "/") + end
-        for parent, folders, files in os.walk(folder)
-        for names, end in ((folders, "/"), (files, ""))
-        for name in names
-    ]
 
 
 def among(folder: str, paths: Collection[str]) -> Callable[[str], bool]:
@@ -60,7 +47,8 @@ def set_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> N
 
 def _left_out(folder: str, is_part: Callable[[str], bool], ours: bool, kept: Collection[str]) -> list[str]:
     try:
-        names = others(files_in(folder), lambda name: name in kept or is_part(name))
+        files = hub.list_files(folder) if folder.startswith(hub.SCHEME) else places.store_for(folder).walk(folder)
+        names = others(files, lambda name: name in kept or is_part(name))
     except CheckpointError:
         if ours:  # One of ours holds nothing else, unless someone has put it there.
             return []

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from ..errors import CheckpointError, UsageError
-from ..storage import system
-from ..storage.commit import StagedDirectory
-from ..storage.files import LocalFile
+from ..storage.local import system
+from ..storage.local.commit import TemporaryFolder
+from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
 from .model_files import ADAPTER_CONFIG, CONFIG, without_kernels
 from .model_index import INDEX_SUFFIX, read_weight_map
@@ -74,24 +74,17 @@ def write_model_folder(
         weight_map = {entry.name: homes[entry.name] for entry in job.entries}
         index = {"metadata": {"total_size": job.progress.total}, "weight_map": weight_map}
         files = files | {weights_name + INDEX_SUFFIX: (json.dumps(index, indent=2) + "\n").encode()}
-    staged = StagedDirectory(
-        job.path, job.write_id, partial(_check_replaceable, job.path, weights_name, [*names, *files])
-    )
-    try:
+    check = partial(_check_replaceable, job.path, weights_name, [*names, *files])
+    with TemporaryFolder(job.path, job.write_id, check).publishing() as staged:
         staged.create()
         job.announce_changes()
         for name, shard in zip(names, shards, strict=True):
-            write_shard(shard, os.path.join(staged.temporary, name))
-        for name, data in files.items():
-            with open(os.path.join(staged.temporary, name), "xb") as file:
-                file.write(data)
-        for path in [os.path.join(staged.temporary, name) for name in (*names, *files)]:
+            write_shard(shard, path := os.path.join(staged.temporary, name))
             system.flush_path(path)
             job.stored_bytes += os.path.getsize(path)
-        system.flush_path(staged.temporary)
-        staged.publish()
-    finally:
-        staged.discard()
+        for name, data in files.items():
+            staged.begin(name, len(data)).write(data)
+            job.stored_bytes += len(data)
 
 
 def _loadable_name(job: ExportJob, usual_name: str, files: Mapping[str, bytes], shards: int) -> str:

@@ -11,8 +11,9 @@ from ..arrays.packed import packed_bytes
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, CheckpointWarning, CorruptError, MissingFileError, UnsupportedError, damaged
 from ..format.dtypes import DType, from_numpy
-from ..storage.commit import remove_quietly
-from ..storage.files import File, LocalFile, cut_short
+from ..storage.files import File, cut_short
+from ..storage.local.commit import remove_quietly
+from ..storage.local.files import LocalFile
 from ..version import __version__
 from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata

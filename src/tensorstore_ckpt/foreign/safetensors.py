@@ -16,7 +16,8 @@ from ..format.dtypes import DTYPES, DType
 from ..format.encodings import Count, Dimensions
 from ..format.limits import within_limits
 from ..storage.files import File, cut_short
-from ..storage.outputs import FileOutput, Output
+from ..storage.local.writeback import FileOutput
+from ..storage.outputs import Output
 from .export import A_TENSOR, Entry, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
 from .model_folder import split_into_model_shards, write_model_folder

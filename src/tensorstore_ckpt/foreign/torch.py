@@ -33,7 +33,8 @@ from ..format.tree import (
 )
 from ..frameworks.base import Recipe
 from ..frameworks.registry import framework_named
-from ..storage.files import File, FileCursor, LocalFile
+from ..storage.files import File, FileCursor
+from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
 from .model_folder import split_into_model_shards, write_model_folder
 from .model_index import TORCH_NAME, misplaced

@@ -16,8 +16,7 @@ from ..errors import CheckpointError, UnsupportedError, UsageError, damaged, res
 from ..forks import Process
 from ..format.grid import Box
 from ..storage.files import File, closed_error, replaced
-from ..storage.places import version_of
-from ..storage.urls import Url
+from ..storage.places import store_for, version_of
 from .left_out import in_zarr, set_folder
 from .source import GroupSource
 from .unreadable import unreadable
@@ -115,7 +114,7 @@ class _ZarrSource(GroupSource):
     format = "plain zarr"
 
     def __init__(self, label: str, path: str) -> None:
-        if isinstance(path, Url):
+        if store_for(path).is_remote:
             raise UnsupportedError(
                 f"{label!r} is Zarr that we did not write, which is read only from a disk. Download it."
             )

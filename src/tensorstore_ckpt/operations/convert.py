@@ -125,7 +125,7 @@ def _destination_for(
         raise UsageError(f"The format {name!r} is one file, but {path!r} is a folder. Name a file.")
     by_default = name == "safetensors" and suffix not in SUFFIXES
     is_folder = named_folder or by_default or max_shard_size is not None
-    if isinstance(path, places.Url) and (is_folder or not format.streamed):
+    if places.store_for(path).is_remote and (is_folder or not format.streamed):
         streamed = ", ".join(other.name for other in WRITTEN.values() if other.streamed)
         raise UnsupportedError(
             f"Cannot write {path!r}: only one file of {streamed} can be streamed to a store. "

@@ -32,7 +32,8 @@ from ..foreign.unreadable import unreadable
 from ..format.index import INDEX_NAME, attempt_of
 from ..format.paths import OWN_FOLDER
 from ..storage import places
-from ..storage.files import File, LocalFile, MemoryFile
+from ..storage.files import File, MemoryFile
+from ..storage.local.files import LocalFile
 from ..storage.urls import Url
 from .sharded_source import ShardedSource
 from .stored_source import StoredSource
@@ -209,6 +210,6 @@ def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]
 
 def _names_in(folder: str) -> list[str]:
     names = places.names_in(folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES))
-    if not names and isinstance(folder, Url):
+    if not names and places.store_for(folder).is_remote:
         raise MissingFileError(f"{folder!r} does not exist. Check the address.")
     return names

@@ -36,14 +36,14 @@ def container_for(target: Target, container: str | None, write_id: str) -> Conta
     if container == "directory":
         return DirectoryWriter(path, write_id)
     if container == "hdf5":
-        if isinstance(path, places.Url):
+        if places.store_for(path).is_remote:
             raise UnsupportedError(
                 f"Cannot write {path!r}: HDF5 needs a file that it can seek in. Save a *.tsckpt, or upload one."
             )
         from ..containers.hdf5_writer import Hdf5Writer
 
         return Hdf5Writer(path, write_id)
-    return ZipWriter(str(path), places.stage_file(path, write_id))
+    return ZipWriter(str(path), places.store_for(path).stage(path, write_id))
 
 
 def _container_of(path: str) -> str:
