@@ -327,3 +327,25 @@ def test_sigterm_still_ends_a_forked_worker_and_a_closed_run(tmp_path):
         signal.raise_signal(signal.SIGTERM)
     """
     assert run_python(script, tmp_path, status=-signal.SIGTERM) == f"{-signal.SIGTERM}\n"
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_step_with_an_outside_base_is_set_aside(tmp_path, damage):
+    tc.save(state_at(0), tmp_path / "base")
+    DAMAGE[damage](finished_run(tmp_path / "run", base=tmp_path / "base").path(3))
+    with pytest.warns(tc.CheckpointWarning, match="Step 3 does not load, and was set aside"):
+        run = tc.CheckpointManager(tmp_path / "run", base=tmp_path / "base")
+    with run:
+        assert_all_load(run, [1, 2])
+
+
+def test_damage_in_an_outside_base_is_not_the_steps_whatever_its_message_mentions(tmp_path):
+    base, name = tmp_path / "base", str(tmp_path / "run/step-00000001.tsckpt")
+    state = {name: state_at(0)["frozen"]}
+    tc.save(state, base)
+    with tc.CheckpointManager(tmp_path / "run", base=base) as run:
+        run.save(1, state)
+    damage_chunk(base, name)
+    with pytest.raises(tc.CorruptError, match="base' is damaged"):
+        tc.CheckpointManager(tmp_path / "run", base=base)
+    assert run.path(1).exists()
