@@ -152,8 +152,8 @@ def test_a_listing_of_several_pages(s3, proxy):
     folder = places.resolve(f"{s3.url}/run", s3.options)
     names = [f"{number:04}" for number in range(1001)]
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda name: places.write_file(places.join(folder, name), b""), names))
-    assert places.names_in(places.resolve(f"{s3.url}/run")) == names
+        list(pool.map(lambda name: places.store_for(folder).put(places.join(folder, name), b""), names))
+    assert places.store_for(folder).names(places.resolve(f"{s3.url}/run")) == names
     assert ["continuation-token" in seen.path for seen in proxy.seen] == [False, True]
     with tc.CheckpointManager(f"{s3.url}/run") as run:
         run.save(1, {})
