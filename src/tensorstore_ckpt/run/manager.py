@@ -288,7 +288,7 @@ class CheckpointManager:
         self._ranks.complete_save(block)
         self._warn(stacklevel=4)
 
-    def _status(self, details: bool = False) -> RunStatus:
+    def _status(self, details: bool = False) -> Run | RunStatus:
         if not self._is_reentered():
             self._ranks.update_status(details)
             self._warn(stacklevel=4)

@@ -22,21 +22,12 @@ from ..sharded.rank_state import RankState
 from ..writing.session import SaveReport
 from ..writing.snapshot import Buffers
 from .resuming import StepReader
-from .retention import Best
 from .run import Run
 from .sharded_save import ShardedSave
-from .single_process import Call, SingleProcess
+from .single_process import Call, RunStatus, SingleProcess
 from .step_writer import StepPlan, check_may_commit
 
 T = TypeVar("T")
-
-
-class _RunStatus(NamedTuple):
-    steps: list[int]
-    latest: int | None
-    latest_epoch: int | None
-    ranking: Best | None
-    best: int | None
 
 
 class _ReadRequest(NamedTuple):
@@ -49,7 +40,7 @@ class _ReadRequest(NamedTuple):
 
 class _Outcome(NamedTuple):
     result: Any
-    status: _RunStatus | None
+    status: RunStatus | None
     warnings: list[Any]
 
 
@@ -123,9 +114,9 @@ class RankGroup(SingleProcess):
         value: T = outcome.result
         return value
 
-    def _status_now(self) -> _RunStatus:
+    def _status_now(self) -> RunStatus:
         run = self.run
-        return _RunStatus(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
+        return RunStatus(run.steps, run.latest, run.latest_epoch, run.ranking, run.best)
 
     def _ask(self, read: StepReader[None] | None, path: str, base: Any) -> list[Failure | None]:
         request = _ReadRequest(read is None, self.run.folder.store.split(path)[1], base is not None)

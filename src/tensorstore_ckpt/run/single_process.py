@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..reading.load import load
 from ..sharded.collective import load_sharded
@@ -21,19 +21,14 @@ T = TypeVar("T")
 Call = TypeVar("Call", bound=tuple[Any, ...])
 
 
-class RunStatus(Protocol):
-    """The steps of a run, as every rank sees them."""
+class RunStatus(NamedTuple):
+    """The properties of the first rank's `Run`, as the other ranks are told them."""
 
-    @property
-    def steps(self) -> list[int]: ...
-    @property
-    def latest(self) -> int | None: ...
-    @property
-    def latest_epoch(self) -> int | None: ...
-    @property
-    def ranking(self) -> Best | None: ...
-    @property
-    def best(self) -> int | None: ...
+    steps: list[int]
+    latest: int | None
+    latest_epoch: int | None
+    ranking: Best | None
+    best: int | None
 
 
 class SingleProcess:
@@ -44,7 +39,7 @@ class SingleProcess:
 
     def attach(self, run: Run) -> None:
         self.run = run
-        self.status: RunStatus = run
+        self.status: Run | RunStatus = run
         self._threads, self._storage_options = run.writer.options.threads, run.writer.options.storage_options
         self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
 

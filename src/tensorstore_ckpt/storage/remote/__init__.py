@@ -11,7 +11,7 @@ from ..urls import Url
 from . import requests
 from .files import RemoteFile, RemoteFolder
 from .lock import OwnerLock
-from .upload import FolderUpload, StagedUpload
+from .upload import FolderUpload, Upload
 
 # S3 copies no larger object in one request.
 _LARGEST_COPY = 5 * 10**9
@@ -61,8 +61,8 @@ class RemoteStore(Store):
     def exists(self, path: str) -> bool:
         return (bool(_url(path).key) and self.version(path) is not None) or self.is_folder(path)
 
-    def stage(self, path: str, write_id: str | None = None) -> StagedUpload:
-        return StagedUpload(_url(path))
+    def stage(self, path: str, write_id: str | None = None) -> Upload:
+        return Upload(_url(path))
 
     def stage_folder(
         self, path: str, write_id: str, check_replaceable: Callable[[str], None], claim: tuple[str, bytes]

@@ -28,7 +28,7 @@ _OBJECTS_IN_FLIGHT = 16
 _BYTES_IN_FLIGHT = 64 << 20
 
 
-def part_bytes_for(url: Url, expected_bytes: int | None) -> int:
+def _part_bytes_for(url: Url, expected_bytes: int | None) -> int:
     given = url.options.get("part_size")
     if given is not None and (not isinstance(given, int) or given not in _PART_SIZES):
         raise UsageError(f"part_size must be a number of bytes from 5 MiB to 4000 MiB, not {given!r}.")
@@ -42,12 +42,14 @@ class _Aborted(Exception):
     pass
 
 
-class Upload(Output):
+class Upload(Output, StagedFile):
     """One request if it all fits a part. Otherwise a thread hands the parts to obstore, which wants to pull them."""
 
-    def __init__(self, url: Url, part_bytes: int) -> None:
+    def __init__(self, url: Url) -> None:
         super().__init__()
-        self._url, self._part_bytes = url, part_bytes
+        requests.check_writable(url)
+        self.label, self.target = str(url), url
+        self._url, self._part_bytes = url, _part_bytes_for(url, None)
         self._part = bytearray()
         self._parts_sent = 0
         # Parts, then True to commit or False to abort.
@@ -55,6 +57,10 @@ class Upload(Output):
         self._thread: Thread | None = None
         self._error: BaseException | None = None
         self._process = Process()
+
+    def create(self, expected_bytes: int | None = None) -> Upload:
+        self._part_bytes = _part_bytes_for(self._url, expected_bytes)
+        return self
 
     def _write_some(self, data: memoryview) -> int:
         if len(self._part) == self._part_bytes:
@@ -101,7 +107,7 @@ class Upload(Output):
         except BaseException as error:
             self._error = error
 
-    def finish(self) -> None:
+    def publish(self) -> None:
         self.drain()
         if self._thread is None:
             requests.put(self._url, self._part)
@@ -110,34 +116,10 @@ class Upload(Output):
             self._hand_over(True)
         self._part = bytearray()
 
-    def abort(self) -> None:
+    def discard(self) -> None:
         self._part = bytearray()
         if self._thread is not None and self._process.is_current:
             self._hand_over(False)
-
-
-class StagedUpload(StagedFile):
-    """The store shows nothing until the upload is complete."""
-
-    target: Url
-
-    def __init__(self, url: Url) -> None:
-        requests.check_writable(url)
-        part_bytes_for(url, None)
-        self.label, self.target = str(url), url
-        self._upload: Upload | None = None
-
-    def create(self, expected_bytes: int | None = None) -> Upload:
-        self._upload = Upload(self.target, part_bytes_for(self.target, expected_bytes))
-        return self._upload
-
-    def publish(self) -> None:
-        assert self._upload is not None
-        self._upload.finish()
-
-    def discard(self) -> None:
-        if self._upload is not None:
-            self._upload.abort()
 
 
 class FolderUpload(StagedFolder):
@@ -172,12 +154,12 @@ class FolderUpload(StagedFolder):
     def begin(self, key: str, most_bytes: int) -> Upload:
         ending = self._ending
         if self._upload is not None:
-            ending.append((self._upload, self._workers.submit(self._upload.finish, WORTH_A_THREAD)))
+            ending.append((self._upload, self._workers.submit(self._upload.publish, WORTH_A_THREAD)))
             self._upload = None
         while len(ending) > _OBJECTS_IN_FLIGHT or sum(upload.position for upload, _ in ending) > _BYTES_IN_FLIGHT:
             ending.popleft()[1].result()
         self._written.append(self.target.child(key))
-        self._upload = Upload(self._written[-1], part_bytes_for(self.target, most_bytes))
+        self._upload = Upload(self._written[-1]).create(most_bytes)
         return self._upload
 
     def publish(self) -> None:
@@ -185,14 +167,14 @@ class FolderUpload(StagedFolder):
         while self._ending:
             self._ending.popleft()[1].result()
         self._written = []  # From here on it may be visible, even if the reply is lost.
-        self._upload.finish()
+        self._upload.publish()
 
     def discard(self) -> None:
         if not self._process.is_current:
             return
         with contextlib.closing(self._workers), contextlib.suppress(CheckpointError):
             if self._upload is not None:
-                self._upload.abort()
+                self._upload.discard()
             for _, task in self._ending:
                 with contextlib.suppress(CheckpointError):
                     task.result()
