@@ -58,7 +58,7 @@ def test_interrupts(campaign):
 def test_interrupts_find_a_snapshot_that_two_saves_share(campaign):
     sabotage = """
         import tools.trust.interrupts as module
-        from tensorstore_ckpt.writing.snapshot import BufferPool, Buffers
+        from tensorstore_ckpt.state.snapshot import BufferPool, Buffers
         from tensorstore_ckpt.writing.pending import SaveQueue
         shared = Buffers()
         BufferPool.take, SaveQueue.settle = lambda self: shared, lambda self: None

@@ -9,7 +9,7 @@ from typing import Any
 from tensorstore_ckpt import SaveReport
 from tensorstore_ckpt.errors import warn
 from tensorstore_ckpt.format.grid import Box
-from tensorstore_ckpt.sharded.blocks import Blocks
+from tensorstore_ckpt.frameworks.torch_distributed import Blocks
 from tensorstore_ckpt.sharded.collective import SaveSteps
 from tensorstore_ckpt.writing.options import SaveOptions
 

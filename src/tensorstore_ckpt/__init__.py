@@ -21,8 +21,6 @@ from .errors import (
 from .version import __version__
 
 if _typing.TYPE_CHECKING:
-    from .integrations.fit import FitReport
-    from .integrations.load_into import check_fit, load_into
     from .integrations.step_hook import StepHook
     from .integrations.training_state import capture, restore
     from .lossy.rules import Rule
@@ -34,10 +32,12 @@ if _typing.TYPE_CHECKING:
     from .operations.verify import VerifyReport, verify
     from .reading.checkpoint import Checkpoint, open
     from .reading.load import load, loads
+    from .reading.load_into import check_fit, load_into
     from .reading.tensor import Tensor
     from .run.history import RunStatistics, StepRecord
     from .run.manager import CheckpointManager
     from .run.retention import Best
+    from .state.fit import FitReport
     from .writing.pending import PendingSave
     from .writing.save import dumps, save
     from .writing.save_async import save_async
@@ -90,8 +90,8 @@ __all__ = [
 
 # Each is imported on first use, so that a program pays only for what it calls.
 _HOMES = {
-    "integrations.fit": ("FitReport",),
-    "integrations.load_into": ("check_fit", "load_into"),
+    "state.fit": ("FitReport",),
+    "reading.load_into": ("check_fit", "load_into"),
     "integrations.step_hook": ("StepHook",),
     "integrations.training_state": ("capture", "restore"),
     "operations.apply": ("apply",),

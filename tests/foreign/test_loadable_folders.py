@@ -40,7 +40,7 @@ def test_a_trainers_step_needs_its_prefix(tmp_path, format):
 @pytest.mark.parametrize(
     ("rename", "select", "message"),
     [
-        (lambda name: f"module.{name}", None, "a wrapper has added 'module'.*prefix='module'"),
+        (lambda name: f"module.{name}", None, "a wrapper has added .*prefix='module'"),
         (lambda name: f"_orig_mod.{name}", None, "prefix='_orig_mod'"),
         (lambda name: name.replace(".0.", ".0._checkpoint_wrapped_module."), None, r"open\(rename=\)"),
         (lambda name: f"state_dict/{name}", None, "nested.*prefix='state_dict'"),
@@ -55,6 +55,14 @@ def test_names_that_transformers_would_not_find(tmp_path, format, rename, select
     with pytest.raises(tc.UsageError, match=f"would not load as a model: .*{message}"):
         tc.convert(data, f"{tmp_path}/out/", format=format, select=select)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_lacks_a_layer_itself_can_be_copied(tmp_path):
+    config = transformers.BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path / "bert")
+    with pytest.warns(tc.CheckpointWarning, match="finds no 'pooler"):
+        tc.convert(tmp_path / "bert", tmp_path / "copy", format="safetensors")
+    assert tc.diff(tmp_path / "bert", tmp_path / "copy").equal
 
 
 def test_shapes_that_the_config_contradicts(tmp_path):

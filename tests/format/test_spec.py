@@ -13,7 +13,7 @@ import tensorstore_ckpt as tc
 from support import ROOT
 from tensorstore_ckpt.format.dtypes import DTYPES
 from tensorstore_ckpt.format.tree_json import TreeEncoder
-from tensorstore_ckpt.reading.live import LiveSource
+from tensorstore_ckpt.state.live import LiveSource
 from tools.spec.schema import schema_text
 
 FOLDER = ROOT / "spec/v1"

@@ -170,8 +170,10 @@ def test_the_hook_refuses_to_guess_where_an_iteration_ends(tmp_path):
 
 def test_what_stands_beside_an_object_is_not_skipped(tmp_path):
     agent = {"net": nn.Linear(2, 2), "log_alpha": nn.Parameter(torch.zeros(()))}
-    with pytest.raises(tc.UsageError, match=r"\['log_alpha'\] is a tensor"):
-        tc.restore(through_a_file(tc.capture(agent=agent)), agent=agent)
+    state = through_a_file(tc.capture(agent=agent))
+    state["agent"]["log_alpha"] += 2
+    tc.restore(state, agent=agent)
+    assert agent["log_alpha"].item() == 2
     optimizer = torch.optim.SGD(agent["net"].parameters())
     with tc.CheckpointManager(tmp_path) as run, pytest.raises(tc.UsageError, match="cannot restore agent"):
         tc.StepHook(run, optimizer=optimizer, agent={"net": agent["net"], "updates": 0})

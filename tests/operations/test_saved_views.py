@@ -58,7 +58,9 @@ def test_every_view_in_every_format(tmp_path, name, opening, converting, expecte
     ],
 )
 def test_where_renamed_tensors_go(state, rename, expected):
-    assert_same(tc.load(tc.open(tc.dumps(state), rename=rename)), expected)
+    view = tc.open(tc.dumps(state), rename=rename)
+    assert_same(tc.loads(tc.dumps(view)), expected)
+    assert list(tc.load(view)) == list(view.tree) == list(view)  # Read, it is flat.
 
 
 def test_a_tensor_never_takes_the_place_of_a_plain_value():

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk, random_bits, run_python, sealed, weights
 from tensorstore_ckpt.arrays.stored import StoredArray
+from tensorstore_ckpt.frameworks.torch_distributed import Blocks
 from tensorstore_ckpt.sharded import folder as folders
-from tensorstore_ckpt.sharded.blocks import Blocks
 from tensorstore_ckpt.sharded.collective import SaveSteps, load_sharded
 from tensorstore_ckpt.sharded.group import Group
 from tensorstore_ckpt.storage import places

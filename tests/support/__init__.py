@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorstore_ckpt.reading.checkpoint import open_whole
+from tensorstore_ckpt.reading.checkpoint import opened
 
 ROOT = Path(__file__).parents[2]
 SUFFIXES = {"file": ".tsckpt", "directory": ".zarr", "hdf5": ".h5"}
@@ -147,8 +147,8 @@ def flip_bit(file, offset, bit=0):
 
 def chunk_place(path, name, chunk=0):
     """The file that holds a chunk's stored bytes, their offset there, and their length."""
-    with open_whole(path, "numpy", None, require_base=False) as checkpoint:
-        array = checkpoint[name]._data.arrays[-1]
+    with opened(path, require_base=False) as source:
+        array = source.named(name).arrays[-1]
         file, start = array._container.locate(array._entry, chunk, array.row(chunk))
         return file.label, start + array.row(chunk).offset, array.row(chunk).length
 

@@ -28,8 +28,8 @@ from tensorstore_ckpt.integrations.distributed import (
 from tensorstore_ckpt.sharded.collective import load_sharded, save_sharded
 from tensorstore_ckpt.sharded.group import Group
 from tensorstore_ckpt.sharded.rank_state import RankState
+from tensorstore_ckpt.state.snapshot import Buffers
 from tensorstore_ckpt.storage.local.writeback import FileOutput
-from tensorstore_ckpt.writing.snapshot import Buffers
 
 
 def save(state, path, run=dcp.save, **options):

@@ -12,7 +12,7 @@ import torch
 
 import tensorstore_ckpt as tc
 from support import ALL_TYPES, assert_same, random_bits, run_python, weights
-from tensorstore_ckpt.writing.snapshot import Buffers
+from tensorstore_ckpt.state.snapshot import Buffers
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import torch
 
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.format.checksums import crc32c
-from tensorstore_ckpt.reading.live import LiveSource
+from tensorstore_ckpt.state.live import LiveSource
 from tensorstore_ckpt.writing import session
 
 

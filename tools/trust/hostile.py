@@ -126,7 +126,7 @@ def chain(path: Path, deltas: int) -> Any:
 
 
 def a_chain_past_the_limit(path: Path) -> None:
-    with mock.patch("tensorstore_ckpt.writing.delta.MAX_CHAIN", 99):
+    with mock.patch("tensorstore_ckpt.delta.base.MAX_CHAIN", 99):
         chain(path, limits.MAX_CHAIN + 1)
 
 

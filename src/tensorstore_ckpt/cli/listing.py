@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ..operations.summary import TensorSummary, checkpoint_summary, tensor_summaries
-from ..reading.checkpoint import open_whole, picked
+from ..reading.checkpoint import opened
+from ..reading.narrowing import narrowed
 from . import options
 from .output import counted, plain, print_json, print_table, say, share, show_name, size
 
@@ -32,8 +33,8 @@ def info(path: str, base: str | None, as_json: bool) -> None:
     """Summarise a checkpoint.
 
     Its id, parameter count, sizes, chain of bases and metadata."""
-    with open_whole(path, "numpy", base, require_base=False) as checkpoint:
-        summary = checkpoint_summary(checkpoint)
+    with opened(path, base, require_base=False) as source:
+        summary = checkpoint_summary(source)
     if as_json:
         print_json(summary)
         return
@@ -81,8 +82,8 @@ def ls(
     as_json: bool,
 ) -> None:
     """List the tensors with their types, shapes and sizes."""
-    with open_whole(path, "numpy", base, require_base=sparsity) as checkpoint:
-        tensors = tensor_summaries(picked(checkpoint, prefix, select or None), sparsity)
+    with opened(path, base, require_base=sparsity) as source:
+        tensors = tensor_summaries(narrowed(source, prefix, select or None), sparsity)
     if as_json:
         print_json(tensors)
         return

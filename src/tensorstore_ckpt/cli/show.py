@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 from ..arrays.array import Array, MemoryArray
+from ..arrays.source import lazy_data
 from ..errors import UsageError
 from ..operations.statistics import Statistics, statistics
 from ..reading.checkpoint import open
@@ -29,7 +30,7 @@ def show(path: str, name: str, base: str | None, as_json: bool) -> None:
     with open(path, base=base) as checkpoint:
         sliced = None if name in checkpoint else re.fullmatch(r"(.*)\[([^\[\]]*)\]", name, re.DOTALL)
         tensor = checkpoint[sliced[1] if sliced else name]
-        array: Array = tensor._data.dense()
+        array: Array = lazy_data(tensor).dense()
         if sliced:
             try:
                 values = np.asarray(tensor[_parse_index(sliced[2])])

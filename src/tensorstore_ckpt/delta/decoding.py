@@ -10,7 +10,7 @@ from ..arrays.array import Array, fill_region, part
 from ..arrays.recent import remembering
 from ..arrays.stored import StoredArray
 from ..caching import cached_property
-from ..codecs import residual
+from ..codecs.residual import RESIDUAL_CODECS
 from ..containers.base import ArrayEntry, ContainerReader
 from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, naming_tensor
@@ -65,7 +65,7 @@ class DeltaArray(StoredArray):
             stored, base = self._read_stored(index, row), np.empty_like(out)
             fill_region(self._base, self.grid.box(index), base)
             try:
-                if not residual.decode(stored, base, self.dtype, out):
+                if not RESIDUAL_CODECS[self.layout.residual].decode(stored, base, self.dtype, out):
                     raise self._wrong_values(index)
             except ValueError as error:
                 raise self._damage(index, f"does not decode ({error})") from None

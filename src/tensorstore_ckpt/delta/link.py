@@ -7,7 +7,7 @@ from ..arrays.source import Source
 from ..caching import cached_property
 from ..errors import BaseMismatchError, CheckpointError
 from ..format.manifest import BaseReference
-from ..state.matching import Counterparts
+from ..state.matching import NameMatcher
 from ..storage.urls import Url
 
 HOW_TO_POINT = "Pass the right one as base= (--base on the command line, or --source-base for `convert`)."
@@ -21,7 +21,7 @@ class BaseLink:
         self.base = base
         self._label = label
         self._owner = owner
-        self._counterparts = Counterparts(base) if isinstance(base, Source) else None
+        self._matcher = NameMatcher(base.names if isinstance(base, Source) else ())
 
     @property
     def source(self) -> Source:
@@ -45,13 +45,12 @@ class BaseLink:
     def counterpart(self, name: str, place: int, array: Array) -> tuple[int, Array]:
         """The base's tensor that was recorded as `name`, and its stored array at `place`."""
         source = self.source
-        assert self._counterparts is not None
 
         def fits(index: int) -> bool:
             arrays = source.tensor(index).arrays
             return place < len(arrays) and arrays_align(arrays[place], array)
 
-        index = self._counterparts.find([name], fits)
+        index = self._matcher.find([name], fits, source.identity)
         if index is None:
             raise self.mismatch(f"it has no {name!r} of type {array.dtype.name} and a shape like {array.shape}")
         return index, source.tensor(index).arrays[place]

@@ -81,6 +81,8 @@ class ExportJob:
     ) -> None:
         self.format, self.path, self.metadata, self.model_files = format, path, dict(metadata), model_files
         self.workers, self.progress, self.read_whole = workers, progress, read_whole
+        # Whether it has all of the source's tensors under their own names, and the source's own config.
+        self.is_whole_copy = False
         self.write_id = os.urandom(16).hex()
         tree = source.tree()
         tensors = [(tensor_name(keys), source.tensor(ref.index)) for keys, ref in tensor_refs(tree)]

@@ -6,13 +6,13 @@ import contextlib
 import importlib.util
 import json
 import os
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from ..errors import CheckpointError, UsageError
+from ..state.matching import unwrapped
 from ..storage.local import system
 from ..storage.local.commit import TemporaryFolder
 from ..storage.local.files import LocalFile
@@ -21,8 +21,6 @@ from .model_files import ADAPTER_CONFIG, CONFIG, without_kernels
 from .model_index import INDEX_SUFFIX, read_weight_map
 from .unreadable import listed
 
-# What DDP, torch.compile, FSDP and activation checkpointing add to names.
-_WRAPPER = re.compile(r"^module\.|(?:^|\.)(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PEFT_PREFIX = "base_model."
 
 
@@ -122,10 +120,11 @@ def _check_names(job: ExportJob, names: list[str]) -> None:
         best = next((key for key in ("model", "state_dict") if key in branches), branches[0])
         cause = f"the state is nested, with names such as {nested[0]!r}"
         raise _refusal(job, cause, f"Pick the model's state dict, as with prefix={best!r}")
-    for name in names:
-        if (wrapper := _WRAPPER.search(name)) and (wrapper[0] != "module." or all(map(_WRAPPER.match, names))):
-            remedy = "with open(rename=)" if wrapper.start() else f"with prefix={wrapper[0].rstrip('.')!r}"
-            raise _refusal(job, f"a wrapper has added {wrapper[0].strip('.')!r} to {name!r}", f"Remove it {remedy}")
+    for name, bare in unwrapped(names).items():
+        if name != bare:
+            outer = name.removesuffix(bare).rstrip(".")
+            remedy = f"with prefix={outer!r}" if name.endswith(bare) else "with open(rename=)"
+            raise _refusal(job, f"a wrapper has added its name to {bare!r}, which is {name!r}", f"Remove it {remedy}")
 
 
 def _check_fit(job: ExportJob, settings: dict[str, Any]) -> None:
@@ -157,8 +156,9 @@ def _check_fit(job: ExportJob, settings: dict[str, Any]) -> None:
     missing, kind = sorted(found["missing_keys"]), model_class.__name__
     if misshapen := sorted(key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]):
         raise _refusal(job, f"a {kind} with its config has other shapes for {listed(misshapen)}", "Mend the config")
-    # Some published models lack a bare parameter that only training uses, and their copies must be possible.
-    if any(name.rpartition(".")[2] in ("weight", "bias") for name in missing):
+    # Some published models lack a pooler, or a parameter that only training uses. Their copies must be possible.
+    as_published = job.is_whole_copy and not found["unexpected_keys"]
+    if not as_published and any(name.rpartition(".")[2] in ("weight", "bias") for name in missing):
         extra = f", and has no use for {listed(sorted(found['unexpected_keys']))}" if found["unexpected_keys"] else ""
         cause = f"a {kind} would start {listed(missing)} from random values{extra}"
         raise _refusal(job, cause, "Check prefix=, select= and rename=")

@@ -15,14 +15,14 @@ from ..arrays.packed import packed_bytes
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..containers.base import ATTRIBUTE
-from ..errors import CheckpointWarning, UnsupportedError
+from ..errors import CheckpointWarning, UnsupportedError, UsageError
 from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
 from ..format.encodings import Kind, Packed
 from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape, clipped_grid, row_grid
-from ..format.limits import MAX_AXES, within_limits
-from ..format.tree import Keys, TensorRef, replace_refs, tensor_name
-from ..format.tree_json import TreeEncoder, decode_tree, encoded
-from ..frameworks.registry import framework_of
+from ..format.limits import within_limits
+from ..format.tree import TensorRef, replace_refs
+from ..format.tree_json import decode_tree, encoded
+from ..state.live import LiveSource
 from ..storage.files import File, closed_error
 from .unreadable import MOST_STRINGS
 
@@ -69,44 +69,23 @@ class StateSource(ForeignSource):
         self, format: str, label: str, files: Sequence[File], state: Any, metadata: dict[Any, Any] | None = None
     ) -> None:
         super().__init__(format, label, files, metadata)
-        self._closed = False
-        self._tensors: list[TensorData] = []
-        self._keys: dict[str, Keys] = {}
-        # Identities hold addresses, which mean something only while their owners live.
-        self._state = state
         try:
-            self._tree = encoded(TreeEncoder("state", self._find_tensor).encode(state))
-        except UnsupportedError as error:
+            self._state: LiveSource | None = LiveSource(state)
+        except (UnsupportedError, UsageError) as error:
             raise UnsupportedError(f"Cannot read {label!r}. {error}") from None
-        self.names = list(self._keys)
-
-    def _find_tensor(self, keys: Keys, value: Any) -> int | None:
-        framework = framework_of(value)
-        if framework is None and not isinstance(value, TensorData):
-            return None
-        name = tensor_name(keys)
-        try:
-            data = framework.capture(value) if framework else value
-            if not within_limits(data.shape):
-                raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
-        except UnsupportedError as error:
-            raise UnsupportedError(f"The tensor {name!r} cannot be used: {error}") from None
-        if name in self._keys:
-            raise UnsupportedError(f"Both {self._keys[name]} and {keys} would be named {name!r}. Rename one of them.")
-        self._keys[name] = keys
-        self._tensors.append(data if data.identity else data._replace(identity=(id(self), name)))
-        return len(self._tensors) - 1
+        self.names, self._tree = self._state.names, encoded(self._state.node)
 
     def tensor(self, index: int) -> TensorData:
-        if self._closed:
+        if self._state is None:
             raise closed_error(self.label)
-        return self._tensors[index]
+        data = self._state.tensor(index)
+        return data if data.identity else data._replace(identity=(id(self), index))
 
     def tree(self) -> Any:
         return decode_tree(self._tree, len(self.names), self.label)
 
     def close(self) -> None:
-        self._closed, self._tensors, self._state = True, [], None
+        self._state = None
         super().close()
 
 

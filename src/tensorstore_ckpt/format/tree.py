@@ -26,9 +26,9 @@ class TensorRef:
 
 
 class HoldsTree:
-    """Wherever it stands in a state, its `tree` is saved in its place."""
-
-    tree: Any
+    def __saved_state__(self) -> Any:
+        """What is saved in its place, wherever it stands in a state."""
+        raise NotImplementedError
 
 
 def key_text(key: object) -> str:

@@ -44,7 +44,7 @@ class TreeEncoder:
     def encode(self, value: Any, keys: Keys = (), tensors: bool = True) -> Any:
         """`value` as data for a JSON encoder. Keys and set members may hold no `tensors`."""
         if isinstance(value, HoldsTree):
-            value = value.tree
+            value = value.__saved_state__()
         if type(value) is not np.ndarray and (node := _encode_plain(value)) is not _NOT_PLAIN:
             return node
         if tensors and (index := self._find_tensor(keys, value)) is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +68,24 @@ def _check_savable(tensor: Any) -> None:
         raise UnsupportedError("its memory was freed, as FSDP does to parameters. Save the model's state_dict().")
 
 
+def underflowed_fraction(values: Any, filled: Any) -> float:
+    if not (values.is_floating_point() and filled.is_floating_point()):
+        return 0.0
+    if torch.finfo(filled.dtype).tiny <= torch.finfo(values.dtype).tiny:  # Spares the usual casts two passes.
+        return 0.0
+    before, after = (int(tensor.detach().bool().count_nonzero()) for tensor in (values, filled))
+    return (before - after) / max(1, before)
+
+
+def overflows(values: Any, target: Any) -> bool:
+    if values.is_complex() or target.is_complex() or not values.numel() or target.dtype == torch.bool:
+        return False
+    limits = (torch.finfo if target.is_floating_point() else torch.iinfo)(target.dtype)
+    wide = values if values.dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64) else values.double()
+    least, most = wide.nan_to_num(0, 0, 0).aminmax()
+    return bool(least.item() < limits.min or most.item() > limits.max)
+
+
 class TorchFramework(Framework):
     name = "torch"
 
@@ -80,8 +98,8 @@ class TorchFramework(Framework):
         if tensor.is_sparse:
             arrays = (_array(tensor._indices(), DTYPES["int64"]), _array(tensor._values(), dtype))
             return TensorData(Kind("torch", SparseCoo(shape, tensor.is_coalesced())), arrays, ("torch", id(value)))
-        identity = None
-        # Lazy devices such as XLA report one address for every tensor.
+        # Lazy devices such as XLA report one address for every tensor, so there only the same object is a tie.
+        identity: Hashable = ("torch", id(value)) if tensor.numel() else None
         if tensor.numel() and tensor.device.type in ("cpu", "cuda") and (address := tensor.data_ptr()):
             flags = (tensor.is_conj(), tensor.is_neg())
             identity = ("torch", tensor.device, address, shape, tensor.stride(), dtype, flags)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -11,10 +12,9 @@ from typing import Any, NoReturn
 from ..errors import UsageError, warn
 from ..format.tree_json import encode_metadata
 from ..parallel import thread_count
-from ..reading.checkpoint import open
+from ..reading.fill_tree import TreeFill
 from ..reading.locations import is_location
-from ..sharded.collective import Prepared, SaveSteps, agree_on_load, version_of
-from ..sharded.filling import Filling
+from ..sharded.collective import Prepared, SaveSteps, agree_on_load, open_part, version_of
 from ..sharded.group import Failure, Group, first_failure
 from ..sharded.options import sharded_options
 
@@ -193,21 +193,19 @@ class TensorstoreReader(StorageReader):  # type: ignore[misc]
             _mismatched("TensorstoreReader", "TensorstoreLoadPlanner", "planner")
         if self._path is None:
             raise UsageError("The reader has no path. Pass one to it, or as checkpoint_id=.")
-        self._checkpoint = open(self._path, None, **self._open_options)
-        try:
-            self._filling = Filling(metadata.handover.state, self._checkpoint, metadata.handover.strict, Group().size)
-        except BaseException:
-            self._checkpoint.close()
-            raise
+        with contextlib.ExitStack() as opened:
+            source = opened.enter_context(open_part(self._path, **self._open_options))
+            self._fill = TreeFill(metadata.handover.state, source, metadata.handover.strict, Group().size)
+            self._prepared, self._opened = Prepared(version_of(source), self._fill.claims), opened.pop_all()
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return LoadPlan([], storage_data=Prepared(version_of(self._checkpoint), self._filling.claims))
+        return LoadPlan([], storage_data=self._prepared)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         return [LoadPlan([], storage_data=agree_on_load([plan.storage_data for plan in plans]))] * len(plans)
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        with self._checkpoint:
-            self._filling.run(self._threads, plan.storage_data)
-        del self._filling  # A reader that is kept must not keep the tensors alive.
+        with self._opened:
+            self._fill.run(self._threads, plan.storage_data)
+        del self._fill  # A reader that is kept must not keep the tensors alive.
         return _done(None)

@@ -10,9 +10,9 @@ from typing import Any
 
 from ..errors import CheckpointWarning, UnsupportedError, UsageError
 from ..reading.checkpoint import open_any
-from ..reading.live import LiveSource
 from ..reading.load import load
 from ..run.arguments import checked_metadata
+from ..state.live import LiveSource
 from ..storage import places
 from ..storage.commit import in_place_of_link
 from ..writing.options import SaveOptions
@@ -74,7 +74,7 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         if self._options.base is None:
             return False
         with open_any(self._options.base, "base", self._options.storage_options) as base:
-            return any(places.same(path, needed) for needed in base._source.paths())
+            return any(places.same(path, needed) for needed in base.paths())
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:

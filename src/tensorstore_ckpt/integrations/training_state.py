@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ..errors import UsageError, suggestion
-from ..format.tree import Keys, children, location, rebuild, tensor_name
+from ..errors import UnsupportedError, UsageError, suggestion, warn
+from ..format.tree import Keys, children, leaves, location, map_tree, tensor_name
 from ..frameworks.registry import framework_of
-from .fit import compare
-from .load_into import is_module, shape_of
+from ..reading.fill import UNCHANGED, Fill, FillPlan, conflict
+from ..reading.fill_module import ModuleFill
+from ..state.live import describe_tensor, is_tensor
+from ..state.matching import NameMatcher
+from ..state.modules import entries_of, is_module, may_be_data_parallel, shape_of
 from .random_state import generator_access, global_state, set_global_state
 
 _RNG, _GRADIENTS, _NORM = "global_rng", "gradients", "gradient_norm"
@@ -28,22 +32,14 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") or generator_access(value) is not None
 
 
-def _parts(value: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    items = None if _is_stateful(value) else children(value)
-    if items is None:
-        yield keys, value
-    for key, child in items or ():
-        yield from _parts(child, (*keys, key))
-
-
 def stateful_objects(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """The objects with a state, also inside lists and dicts."""
-    return (part for part in _parts(value, keys) if _is_stateful(part[1]))
+    return (part for part in leaves(value, _is_stateful, keys) if _is_stateful(part[1]))
 
 
 def other_values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """What stands beside those objects, and cannot be restored."""
-    return (part for part in _parts(value, keys) if not (_is_stateful(part[1]) or part[1] is None))
+    """What stands beside those objects."""
+    return (part for part in leaves(value, _is_stateful, keys) if not (_is_stateful(part[1]) or part[1] is None))
 
 
 def capture(
@@ -55,18 +51,18 @@ def capture(
     not copied, so save the state before training goes on. `optimizer_state=False` keeps only the optimizers' settings.
     """
 
-    def state_of(value: Any) -> Any:
+    def state_of(keys: Keys, value: Any) -> Any:
         if access := generator_access(value):
             return access[0]()
         if hasattr(value, "state_dict"):
             state = value.state_dict()
             return state | {"state": {}} if is_optimizer(value) and not optimizer_state else state
-        items = children(value)
-        if items is None or next(stateful_objects(value), None) is None:
-            return value
-        return rebuild(value, [(key, state_of(child)) for key, child in items])
+        return value
 
-    state = {name: state_of(value) for name, value in objects.items()}
+    def is_leaf(value: Any) -> bool:
+        return _is_stateful(value) or next(stateful_objects(value), None) is None
+
+    state = {name: map_tree(state_of, value, is_leaf) for name, value in objects.items()}
     if gradients:
         state |= _gradients(objects)
     if global_rng:
@@ -95,29 +91,49 @@ def _gradients(objects: Mapping[str, Any]) -> dict[str, Any]:
 def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: Any) -> None:
     """Put a captured state back into the objects, which take the names that they had in `capture`.
 
-    Gradients return too, if they were captured. Names, and the shapes of models, are checked before anything changes.
-    Plain values cannot be put back: read them from the state.
+    Tensors among the objects are filled in place, and gradients return if they were captured. If a name or a shape does
+    not fit, nothing changes. Plain values cannot be put back: read them from the state.
     """
     if not isinstance(state, Mapping):
         raise UsageError(f"restore takes a state from capture, not a {type(state).__name__}. Pass load(path).")
     if global_rng and _RNG not in state:
         raise UsageError("The state has no random state. Save one from capture(), or pass global_rng=False.")
     steps: list[Callable[[], object]] = []
+    models: list[tuple[Keys, Any, ModuleFill]] = []
+    tensors = FillPlan()
     for name, value in objects.items():
-        found = list(stateful_objects(value, (name,)))
+        found = [
+            (keys, leaf)
+            for keys, leaf in leaves(value, _is_stateful, (name,))
+            if _is_stateful(leaf) or framework_of(leaf)
+        ]
         if not found and value is not None:
             raise UsageError(f"{name} has no state_dict to restore into. Read the value as state[{name!r}].")
-        for keys in (keys for keys, other in other_values(value, (name,)) if framework_of(other)):
-            raise UsageError(
-                f"{location('state', keys)} is a tensor, which has no state_dict to restore into. Nothing was changed. "
-                "Hold it in a module such as nn.ParameterDict, or leave it out and copy it from the state."
-            )
         for keys, target in found:
-            steps += _restoring_steps(target, _saved_at(state, keys), keys, state.get(_GRADIENTS, {}))
-    for step in steps:
+            saved = _saved_at(state, keys)
+            if is_module(target):
+                models.append((keys, target, fill := _model_fill(target, saved, keys)))
+                steps.append(fill.plan.run)
+                if (gradients := state.get(_GRADIENTS, {}).get(tensor_name(keys))) is not None:
+                    steps.append(partial(_set_gradients, target, gradients))
+            elif _is_stateful(target):
+                steps.append(_restoring_step(target, saved, keys))
+            else:
+                _add_tensor(tensors, target, saved, location("state", keys))
+    with ExitStack() as on_error:  # The hooks of models come first, since only they can still refuse.
+        for keys, model, fill in models:
+            on_error.callback(lambda fill: fill.undo(), fill)
+            fill.run_hooks()
+            if not fill.report.ok:
+                raise _misfit(keys, model, fill.report)
+        on_error.pop_all()
+    for step in (*steps, tensors.run):
         step()
     if global_rng:  # Last, since the others may draw numbers.
         set_global_state(state[_RNG])
+    warn(
+        [message for plan in (*(fill.plan for *_, fill in models), tensors) for message in plan.warnings], stacklevel=2
+    )
 
 
 def _saved_at(state: Any, keys: Keys) -> Any:
@@ -130,41 +146,48 @@ def _saved_at(state: Any, keys: Keys) -> Any:
     return state
 
 
-def _restoring_steps(target: Any, saved: Any, keys: Keys, gradients: Mapping[str, Any]) -> list[Callable[[], object]]:
+def _misfit(keys: Keys, target: Any, problem: object) -> UsageError:
+    what = f"{location('state', keys)} into the {type(target).__name__}"
+    return UsageError(f"Cannot restore {what}. Nothing was changed; build it as it was when it was saved.\n{problem}")
+
+
+def _restoring_step(target: Any, saved: Any, keys: Keys) -> Callable[[], object]:
     if access := generator_access(target):
         current = access[0]()
         if (framework_of(current), isinstance(current, Mapping)) != (framework_of(saved), isinstance(saved, Mapping)):
-            raise UsageError(
-                f"{location('state', keys)} is no state of a {type(target).__name__}. Nothing was changed."
-            )
-        return [partial(access[1], saved)]
-    problem = None
+            raise UsageError(f"{location('state', keys)} is no state of a {type(target).__name__}. {UNCHANGED}")
+        return partial(access[1], saved)
     if not hasattr(target, "load_state_dict"):
-        problem = "It has no load_state_dict."
-    elif is_module(target):
-        problem = _model_problem(target, saved)
-    elif is_optimizer(target):
-        problem = _optimizer_problem(target, saved)
-    if problem:
-        what = f"{location('state', keys)} into the {type(target).__name__}"
-        raise UsageError(
-            f"Cannot restore {what}. Nothing was changed; build it as it was when it was saved.\n{problem}"
-        )
-    steps: list[Callable[[], object]] = [partial(target.load_state_dict, saved)]
-    if is_module(target) and tensor_name(keys) in gradients:
-        steps.append(partial(_set_gradients, target, gradients[tensor_name(keys)]))
-    return steps
+        raise _misfit(keys, target, "It has no load_state_dict.")
+    if is_optimizer(target) and (problem := _optimizer_problem(target, saved)):
+        raise _misfit(keys, target, problem)
+    return partial(target.load_state_dict, saved)
 
 
-def _model_problem(model: Any, saved: Any) -> str | None:
-    entries = model.state_dict(keep_vars=True)
+def _model_fill(model: Any, saved: Any, keys: Keys) -> ModuleFill:
     if not isinstance(saved, Mapping) or any(f.name != "torch" for f in map(framework_of, _weights(saved)) if f):
-        return "The saved state is no dict of torch tensors."
-    if any(getattr(value, "is_meta", False) for value in entries.values()):
-        return "It is on the meta device. Fill it with load_into first."
-    wanted = {name: None if name.endswith("_extra_state") else shape_of(value) for name, value in entries.items()}
-    report = compare(wanted, {name: shape_of(value) for name, value in saved.items()})
-    return None if report.ok else str(report)
+        raise _misfit(keys, model, "The saved state is no dict of torch tensors.")
+    if any(getattr(value, "is_meta", False) for value in entries_of(model).values()):
+        raise _misfit(keys, model, "It is on the meta device, or offloaded. Fill it with load_into first.")
+    fill = ModuleFill(model, saved, read=dict)
+    if not fill.certain_report.ok:
+        raise _misfit(keys, model, fill.report)
+    fill.prepare(None, refuse=False)
+    return fill
+
+
+def _add_tensor(plan: FillPlan, target: Any, saved: Any, place: str) -> None:
+    try:
+        fill = Fill.of(place, describe_tensor(saved), target) if is_tensor(saved) else None
+    except UnsupportedError as error:
+        raise UsageError(f"Cannot restore {place} in place: {error} {UNCHANGED}") from None
+    if fill is None or fill.saved.shape != fill.live.shape or not fill.type_fits():
+        was = f"a {type(saved).__name__}" if fill is None else f"{fill.saved.dtype.name} {fill.saved.shape}"
+        raise UsageError(
+            f"{place} is a tensor of {target.dtype} {tuple(target.shape)}, but {was} was saved. {UNCHANGED}"
+        )
+    if earlier := plan.add(fill):
+        plan.warnings.append(conflict(earlier.name, place))
 
 
 def _optimizer_problem(optimizer: Any, saved: Any) -> str | None:
@@ -192,5 +215,8 @@ def _weights(saved: Mapping[str, Any]) -> list[Any]:
 
 
 def _set_gradients(model: Any, gradients: Mapping[str, Any]) -> None:
-    for name, weight in model.named_parameters():
+    weights = dict(model.named_parameters())
+    names = NameMatcher(weights).rewrapped(gradients, may_be_data_parallel(model))
+    gradients = {names[name]: gradient for name, gradient in gradients.items()}
+    for name, weight in weights.items():
         weight.grad = gradients[name].to(weight.device, weight.dtype, copy=True) if name in gradients else None

@@ -3,48 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..arrays.array import Array, part
+from ..arrays.array import Array, ChunkedArray, MemoryArray, part
 from ..arrays.source import Source
-from ..arrays.tensor_data import TensorData, same_values
+from ..arrays.tensor_data import TensorData
+from ..caching import cached_property
 from ..delta.decoding import DeltaArray
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
 from ..format.checksums import digest
 from ..format.dtypes import NDArray, as_bytes
-from ..format.encodings import Quantized, SparseCoo
-from ..frameworks.base import Framework
-from ..frameworks.registry import framework_of
+from ..format.encodings import Kind, Quantized, SparseCoo
 from ..parallel import Workers
 from ..reading.checkpoint import Checkpoint
-from ..reading.live import LiveSource
+from ..reading.fill import UNCHANGED, Fill, FillPlan
 from ..reading.locations import Location
 from ..reading.opener import open_source
+from ..state.live import LiveSource
+from ..state.matching import NameMatcher, PrefixChange
+from ..state.modules import entries_of, is_module, rerun_hooks
 from ..storage.places import StorageOptions
-from .overlaps import find_overlap
 
-_UNCHANGED = "Nothing was changed."
 # The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
 _interrupted: set[object] = set()
-
-
-@dataclass(eq=False)
-class _Update:
-    # The tensor's index in the delta.
-    number: int
-    live_index: int
-    framework: Framework
-    # The target's own memory, if it can be written directly.
-    memory: NDArray | None
-    # Whether the new values depend on no live memory but the same region of the target.
-    self_contained: bool
-    unchanged: bool
 
 
 def apply(delta: Location, into: Any, *, threads: int | None = None, storage_options: StorageOptions = None) -> None:
@@ -56,15 +42,14 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
     """
     if isinstance(delta, Checkpoint):
         raise UsageError("apply opens the delta itself, with `into` as its base. Pass its path or its bytes.")
-    live = LiveSource(into.state_dict() if hasattr(into, "state_dict") else into, root="into")
+    live = _live_state(into)
     source = open_source(delta, live, storage_options=storage_options)
     try:
-        with contextlib.closing(source), Workers(threads) as workers:
-            updates = list(_plan(source, live))
-            _refuse_overlaps(live, updates)
-            if hasattr(into, "state_dict"):
-                _refuse_copies(live, LiveSource(into.state_dict(), root="into"), updates)
-            _write(source, live, updates, _check(source, live, updates, workers), workers)
+        with contextlib.closing(source):
+            plan = _plan(source, live, _live_state(into) if hasattr(into, "state_dict") else None)
+            _write(plan, *_check(plan, source, live, threads), threads)
+        if is_module(into):
+            rerun_hooks(into)
         _interrupted.discard(source.version)
     except BaseException as error:
         if not isinstance(error, BaseMismatchError):
@@ -72,133 +57,124 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
         raise
 
 
-def _check(source: Source, live: LiveSource, updates: list[_Update], workers: Workers) -> dict[_Update, NDArray]:
-    """Decode every chunk. Returns the values that read memory which another update may overwrite."""
-    kept, begun = {}, False
-    for update in updates:
-        new, old = source.tensor(update.number), live.tensor(update.live_index)
-        values = None if update.unchanged or update.self_contained else np.empty(new.shape, new.dtype.carrier)
-        try:
-            begun |= _decode(new.dense(), old.dense(), values, workers)
-        except BaseMismatchError:
-            if not _holds_values(old, new):
-                raise
-            begun = True
-            continue
-        if values is not None:
-            kept[update] = values
-    is_repeat = begun and source.version not in _interrupted
-    if is_repeat and all(_holds_values(live.tensor(u.live_index), source.tensor(u.number)) for u in updates):
-        raise BaseMismatchError(f"`into` is not the base of {source.label!r}: it has the delta's values already.")
-    return kept
+def _live_state(into: Any) -> LiveSource:
+    state = entries_of(into) if is_module(into) else into.state_dict() if hasattr(into, "state_dict") else into
+    return LiveSource(state, root="into")
 
 
-def _write(
-    source: Source, live: LiveSource, updates: list[_Update], kept: dict[_Update, NDArray], workers: Workers
-) -> None:
-    def write_kept() -> None:
-        for update, values in kept.items():
-            update.framework.assign(live.owners[update.live_index], values, live.tensor(update.live_index).dtype)
-
-    try:
-        write_kept()
-    except BaseException:
-        write_kept()  # They may rest on each other's old values, which a second call would no longer find.
-        raise
-    for update in updates:
-        if update.self_contained and not update.unchanged:
-            array = source.tensor(update.number).dense()
-            values = np.empty(array.shape, array.dtype.carrier) if update.memory is None else update.memory
-            _decode(array, live.tensor(update.live_index).dense(), values, workers)
-            update.framework.assign(live.owners[update.live_index], values, array.dtype)
-
-
-def _plan(source: Source, live: LiveSource) -> Iterator[_Update]:
-    # For each distinct live tensor, the first tensor of the delta that goes into it.
-    claimed: dict[Hashable, tuple[str, TensorData]] = {}
+def _plan(source: Source, live: LiveSource, again: LiveSource | None) -> FillPlan:
+    """`again` is a second `state_dict`. An entry that lies elsewhere in it is a copy, and not worth writing to."""
+    plan = FillPlan()
     for number, index in enumerate(_places(source, live)):
-        name, new = source.names[number], source.tensor(number)
+        name, new, old = source.names[number], source.tensor(number), live.tensor(index)
         if isinstance(new.kind.encoding, Quantized) and any(isinstance(array, DeltaArray) for array in new.arrays):
             raise UnsupportedError(
-                f"{name!r} is quantized, and its delta is against codes that `into` does not have. {_UNCHANGED} "
+                f"{name!r} is quantized, and its delta is against codes that `into` does not have. {UNCHANGED} "
                 "Use load_into, with the base's file."
             )
-        old = live.tensor(index)
-        first_name, first = claimed.setdefault(old.identity or index, (name, new))
-        if first is not new:
-            if not same_values(first, new):
-                raise BaseMismatchError(
-                    f"{first_name!r} and {name!r} differ in {source.label!r}, but are tied in `into`. {_UNCHANGED}"
-                )
-            continue
-        stored = new.arrays[0]
-        base_index = stored.counterpart[0] if isinstance(stored, DeltaArray) else None
-        own_base = base_index is not None and (live.tensor(base_index).identity or base_index) == (
-            old.identity or index
-        )
-        unchanged = own_base and all(isinstance(array, DeltaArray) and array.unchanged for array in new.arrays)
-        framework = framework_of(live.owners[index])
+        same = all(isinstance(array, DeltaArray) and array.unchanged for array in new.arrays)
+        writes = not (same and _rests_on_itself(new, old, live))
         try:
-            if framework is None or (isinstance(old.kind.encoding, SparseCoo) and not unchanged):
-                raise UnsupportedError("it is lazy or sparse. Use load(delta, base=) instead.")
-            memory = None if unchanged else framework.writable(live.owners[index])
+            if writes and isinstance(old.kind.encoding, SparseCoo):
+                raise UnsupportedError("it is sparse. Use load(delta, base=) instead.")
+            fill = Fill.of(repr(name), new, live.owners[index], writes=writes)
+            has_address = fill.framework.footprint(fill.target) is not None
+            if writes and again and has_address and old.identity != again.identity(index):
+                raise UnsupportedError("state_dict() gives a copy of it. Use load_into, with base=.")
         except UnsupportedError as error:
-            raise UsageError(f"Cannot update {live.names[index]!r} in place: {error} {_UNCHANGED}") from None
-        self_contained = new.kind.encoding is None and (own_base or base_index is None)
-        yield _Update(number, index, framework, memory, self_contained, unchanged)
+            raise UsageError(f"Cannot update {live.names[index]!r} in place: {error} {UNCHANGED}") from None
+        if earlier := plan.add(fill):
+            raise BaseMismatchError(
+                f"{earlier.name} and {name!r} differ in {source.label!r}, but are tied in `into`. {UNCHANGED}"
+            )
+    for first, second in plan.overlaps():
+        raise UsageError(
+            f"Elements of {first.name} and {second.name} overlap in memory, so they cannot be updated in place. "
+            f"{UNCHANGED} Use load(delta, base=) instead."
+        )
+    return plan
+
+
+def _counterpart(new: TensorData) -> int | None:
+    stored = new.arrays[0]
+    return stored.counterpart[0] if isinstance(stored, DeltaArray) else None
+
+
+def _rests_on_itself(new: TensorData, old: TensorData, live: LiveSource) -> bool:
+    """Whether the new values depend on no live memory but that of their own target."""
+    index = _counterpart(new)
+    return index is None or (old.identity is not None and old.identity == live.identity(index))
 
 
 def _places(source: Source, live: LiveSource) -> list[int]:
-    """For each tensor of the delta, its index in `live`. All the names may differ by one and the same prefix."""
+    """For each tensor of the delta, its index in `live`. The names may differ by wrappers, or all by one prefix."""
+    tensors, matcher = [source.tensor(number) for number in range(len(source.names))], NameMatcher(live.names)
 
-    def place(number: int, cut: str, added: str) -> int | None:
-        name, new = source.names[number], source.tensor(number)
-        index = live.indexes.get(added + name[len(cut) :]) if name.startswith(cut) else None
-        old = None if index is None else live.tensor(index)
-        return index if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape) else None
+    def places(rename: Callable[[str], str]) -> list[int | None]:
+        found = (live.indexes.get(rename(name)) for name in source.names)
+        return [
+            index if index is not None and _alike(live.tensor(index), new) else None
+            for index, new in zip(found, tensors, strict=True)
+        ]
 
-    first = next(iter(source.names), "")
-    prefixes = [("", ""), *((first[: cut.end()], "") for cut in re.finditer("[/.]", first))]
-    prefixes += [
-        ("", name[: -len(first)]) for name in live.names if first and name.endswith((f"/{first}", f".{first}"))
-    ]
-    candidates = [[place(number, *pair) for number in range(len(source.names))] for pair in prefixes]
+    candidates = [places(matcher.rewrapped(source.names).__getitem__)]
+    if None in candidates[0]:
+        changes = (
+            change
+            for change in matcher.prefix_changes(source.names[:1])
+            if all(name.startswith(change.cut) for name in source.names)
+        )
+        candidates += map(places, changes)
+    if all(None in found for found in candidates):
+        # A prefix may also have been swapped for another, if the delta was saved against those very names.
+        for name, new in zip(source.names, tensors, strict=True):
+            if (index := _counterpart(new)) is not None:
+                change = PrefixChange.between(name, live.names[index])
+                if change and all(other.startswith(change.cut) for other in source.names):
+                    candidates.append(places(change))
+                break
     complete = [[index for index in found if index is not None] for found in candidates if None not in found]
-    if complete and (len(complete) == 1 or None not in candidates[0]):
+    if len(complete) == 1:
         return complete[0]
     if complete:
         raise BaseMismatchError(
-            f"`into` has several places for {first!r}. {_UNCHANGED} Pass only the part that is the base."
+            f"`into` has several places for {source.names[0]!r}. {UNCHANGED} Pass only the part that is the base."
         )
     number = min(candidates, key=lambda found: found.count(None)).index(None)
-    new = source.tensor(number)
+    new = tensors[number]
     raise BaseMismatchError(
-        f"`into` has no place for {source.names[number]!r}, {new.dtype.name} {new.shape}. {_UNCHANGED} "
+        f"`into` has no place for {source.names[number]!r}, {new.dtype.name} {new.shape}. {UNCHANGED} "
         "A delta that adds, reshapes or retypes tensors cannot be applied in place: use load(delta, base=)."
     )
 
 
-def _refuse_copies(live: LiveSource, again: LiveSource, updates: list[_Update]) -> None:
-    """An entry that lies elsewhere in a second `state_dict` is a copy, and writing to it would change nothing."""
-    for index in (update.live_index for update in updates if not update.unchanged):
-        if live.identity(index) != again.identity(index):
-            raise UsageError(
-                f"Cannot update {live.names[index]!r} in place: state_dict() gives a copy of it. {_UNCHANGED} "
-                "Use load_into, with base=."
-            )
+def _alike(old: TensorData, new: TensorData) -> bool:
+    return (old.dtype, old.shape) == (new.dtype, new.shape)
 
 
-def _refuse_overlaps(live: LiveSource, updates: list[_Update]) -> None:
-    footprints = {
-        live.names[update.live_index]: footprint
-        for update in updates
-        if (footprint := update.framework.footprint(live.owners[update.live_index])) is not None
-    }
-    if names := find_overlap(footprints, {live.names[update.live_index] for update in updates if not update.unchanged}):
-        raise UsageError(
-            f"Elements of {names[0]!r} and {names[1]!r} overlap in memory, so they cannot be updated in place. "
-            f"{_UNCHANGED} Use load(delta, base=) instead."
-        )
+class _NewValues(ChunkedArray):
+    """A delta's values over the live tensor that is its base, even where that has some of them already."""
+
+    def __init__(self, new: Array, old: Array) -> None:
+        self.dtype, self.grid = new.dtype, new.grid
+        self._new, self._old = new, old
+        self.begun = False
+
+    @cached_property
+    def _current(self) -> Array:
+        return self._old.resident()
+
+    def chunk_values(self, index: int) -> NDArray:
+        try:
+            return self._new.values(self.grid.box(index))
+        except BaseMismatchError:
+            if not _holds_chunk(self._current, self._new, index):
+                raise
+            self.begun = True
+            return self._current.values(self.grid.box(index))
+
+    def _decode_chunk(self, index: int, out: NDArray) -> None:
+        out[...] = self.chunk_values(index)  # In one step, and not straight into `out`, which may be the base.
 
 
 def _holds_chunk(old: Array, new: Array, index: int) -> bool:
@@ -210,21 +186,42 @@ def _holds_values(old: TensorData, new: TensorData) -> bool:
     return all(_holds_chunk(mine, array, index) for mine, array in pairs for index in range(array.grid.count))
 
 
-def _decode(new: Array, old: Array, out: NDArray | None, workers: Workers) -> bool:
-    """With no `out`, the values are only checked. Returns whether `old` has some chunk's new values already."""
-    current = cache(old.resident)
+def _check(plan: FillPlan, source: Source, live: LiveSource, threads: int | None) -> tuple[list[Fill], list[Fill]]:
+    """Decode every chunk. Returns the fills whose values are kept from this pass, and those that decode again."""
+    kept: list[Fill] = []
+    streamed: list[Fill] = []
+    begun = False
+    with Workers(threads) as workers:
+        for fill in plan.fills:
+            array = _NewValues(fill.saved.dense(), fill.live.dense())
+            # A tensor with no address may share its memory with any other.
+            alone = fill.saved.kind.encoding is None and fill.framework.footprint(fill.target) is not None
+            keeps = fill.writes and not (alone and _rests_on_itself(fill.saved, fill.live, live))
+            values = np.empty(array.shape, array.dtype.carrier) if keeps else None
+            try:
+                jobs = ((partial(array.chunk_values, index), array.chunk_bytes) for index in range(array.grid.count))
+                for index, chunk in enumerate(workers.map(jobs)):
+                    if values is not None:
+                        part(values, array.grid.box(index))[...] = chunk
+            except BaseMismatchError:
+                if not _holds_values(fill.live, fill.saved):
+                    raise
+                begun = True
+                continue
+            begun |= array.begun
+            checked = array if values is None else MemoryArray(values, array.dtype)
+            (kept if keeps else streamed).append(
+                replace(fill, saved=TensorData(Kind(fill.saved.kind.framework), (checked,)))
+            )
+    if begun and source.version not in _interrupted and all(_holds_values(f.live, f.saved) for f in plan.fills):
+        raise BaseMismatchError(f"`into` is not the base of {source.label!r}: it has the delta's values already.")
+    return kept, streamed
 
-    def decode_chunk(index: int) -> bool:
-        box, done = new.grid.box(index), False
-        try:
-            values = new.values(box)  # Not straight into `out`, which may be the base.
-        except BaseMismatchError:
-            if not _holds_chunk(current(), new, index):
-                raise
-            values, done = current().values(box), True
-        if out is not None:
-            part(out, box)[...] = values
-        return done
 
-    jobs = ((partial(decode_chunk, index), new.chunk_bytes) for index in range(new.grid.count))
-    return sum(workers.map(jobs)) > 0
+def _write(plan: FillPlan, kept: list[Fill], streamed: list[Fill], threads: int | None) -> None:
+    try:
+        plan.write(kept, threads)
+    except BaseException:
+        plan.write(kept, threads)  # They may rest on each other's old values, which a second call would not find.
+        raise
+    plan.write(streamed, threads)

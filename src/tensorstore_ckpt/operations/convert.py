@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..arrays.source import Source, lazy_tree
 from ..errors import UnsupportedError, UsageError, check_options, storage_errors, suggestion, warn
 from ..foreign.export import ExportJob
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN, Format
@@ -20,8 +21,10 @@ from ..lossy.rules import RuleList, Rules, integer
 from ..lossy.source import LossySource
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import AnySource, Checkpoint, open, picked, with_rules
+from ..reading.checkpoint import AnySource, opened
 from ..reading.engine import Request, read_tensors
+from ..reading.load import with_rules
+from ..reading.narrowing import narrowed
 from ..storage import places
 from ..storage.places import StorageOptions
 from ..writing.guard import protect_source
@@ -75,23 +78,24 @@ def convert(
     encode_metadata(metadata)  # Refuses bad metadata before any read.
     rules, in_place = RuleList(options.get("rules", ())), False
     options["rules"] = rules.rules
-    with open(source, storage_options=storage_options) as whole:
-        reshaping = (prefix, select, whole._view, options.get("chunk_size"), rules)
+    with opened(source, storage_options=storage_options) as shown:
+        reshaping = (prefix, select, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
-            needed = _why_needed(whole, skip_damaged, any(reshaping) or options.get("base") is not None)
-            in_place = protect_source(whole._source, places.resolve(target), destination is None, needed)
-        part = picked(whole, prefix, select)
+            needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
+            in_place = protect_source(shown, places.resolve(target), destination is None, needed)
+        part = narrowed(shown, prefix, select)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
-        metadata = kept_metadata(whole, metadata)
+        is_whole_copy = part.names == shown.whole.names and FILES_KEY not in (metadata or {})
+        metadata = kept_metadata(shown, metadata)
         if in_place:
             _refuse_idle_excludes(part, rules)
-            if STEP_KEY in whole.metadata:  # Without it the step would drop out of its run.
-                metadata.setdefault(STEP_KEY, whole.metadata[STEP_KEY])
-        warn(whole._source.left_out(_kept_names(metadata)), stacklevel=2)
+            if STEP_KEY in shown.metadata():  # Without it the step would drop out of its run.
+                metadata.setdefault(STEP_KEY, shown.metadata()[STEP_KEY])
+        warn(shown.left_out(_kept_names(metadata)), stacklevel=2)
         if destination is None:
-            return save(part, target, metadata, storage_options=storage_options, **options)
-        return _export(part, destination, metadata, **options)
+            return save(lazy_tree(part), target, metadata, storage_options=storage_options, **options)
+        return _export(part, destination, metadata, is_whole_copy, **options)
 
 
 def _destination_for(
@@ -134,13 +138,12 @@ def _destination_for(
     return _Destination(format, path, is_folder, integer(max_shard_size))
 
 
-def kept_metadata(checkpoint: Checkpoint, replacement: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
+def kept_metadata(source: Source, replacement: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
     """The metadata of a copy. A model's config and tokenizer files stay, unless `replacement` has their key."""
-    source = checkpoint._source
-    metadata = dict(checkpoint.metadata if replacement is None else replacement)
+    metadata = dict(source.metadata() if replacement is None else replacement)
     if FILES_KEY not in metadata:
-        read = source.read_model_files if isinstance(source, ForeignSource) else None
-        metadata[FILES_KEY] = pack_files(read()) if read else checkpoint.metadata.get(FILES_KEY)
+        read = source.whole.read_model_files if isinstance(source.whole, ForeignSource) else None
+        metadata[FILES_KEY] = pack_files(read()) if read else source.metadata().get(FILES_KEY)
     if not metadata[FILES_KEY]:
         del metadata[FILES_KEY]
     return metadata
@@ -152,9 +155,10 @@ def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
 
 
 def _export(
-    part: Checkpoint,
+    part: Source,
     destination: _Destination,
     metadata: Mapping[Any, Any],
+    is_whole_copy: bool,
     rules: Rules = (),
     threads: int | None = None,
     progress: ProgressArgument = None,
@@ -170,19 +174,19 @@ def _export(
     listed = RuleList(rules).rules
     if any(rule.codec is not None or rule.chunks is not None for rule in listed):
         raise UsageError(f"A rule's codec and chunks are for our own format, not {format.name}. Leave them out.")
-    files = unpack_files(metadata, part._source.label)
+    files = unpack_files(metadata, part.label)
     metadata = {key: value for key, value in metadata.items() if key != FILES_KEY}
 
     def read_whole(recipes: Iterable[tuple[str, Recipe]]) -> dict[str, Any]:
         return dict(read_tensors([Request(*named) for named in recipes], threads, None, "Converting"))
 
     with (
-        with_rules(part, listed, threads) as view,
+        with_rules(part, listed, threads) as source,
         Workers(threads) as workers,
         Progress(progress, "Converting") as counter,
     ):
-        source = view._as_source()
         job = ExportJob(source, format.name, path, metadata, files, workers, counter, read_whole)
+        job.is_whole_copy = is_whole_copy
         with storage_errors(f"write {path!r}"):
             if is_folder:
                 format.module.write_folder(job, max_shard_size)
@@ -193,18 +197,18 @@ def _export(
         return replace(report, losses=source.losses) if isinstance(source, LossySource) else report
 
 
-def _refuse_idle_excludes(part: Checkpoint, rules: RuleList) -> None:
+def _refuse_idle_excludes(part: Source, rules: RuleList) -> None:
     """In place, a warning would come after the only exact copy has gone."""
     if rules.lossy:
-        rules.note_names(list(part))
+        rules.note_names(part.names)
         for message in rules.idle_excludes():
             raise UsageError(f"{message} Nothing was changed.")
 
 
-def _why_needed(source: Checkpoint, skip_damaged: bool, changes_id: bool) -> str | None:
+def _why_needed(source: Source, skip_damaged: bool, changes_id: bool) -> str | None:
     """Why the source must outlive even a faithful copy of it."""
     if skip_damaged:
         return "a damaged source is the only trace of what the copy leaves out"
-    if changes_id and STEP_KEY in source.metadata:
+    if changes_id and STEP_KEY in source.metadata():
         return "other steps of its run may need it as their base"
     return None

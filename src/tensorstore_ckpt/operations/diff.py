@@ -12,6 +12,7 @@ import numpy as np
 
 from ..arrays.array import Array
 from ..arrays.cast import convert
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
 from ..foreign.model_files import FILES_KEY, unpack_files
@@ -22,7 +23,7 @@ from ..format.tree import TensorRef, nodes, tensor_name
 from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import Checkpoint, open_any
+from ..reading.checkpoint import open_any
 
 _TENSOR = "Tensor"
 
@@ -75,17 +76,18 @@ class _Place(NamedTuple):
 def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgument = None) -> DiffReport:
     """Compare two checkpoints, or states in memory. Chunks whose digests agree are not read."""
     with open_any(a, "a") as before, open_any(b, "b") as after:
-        pairs = {name: (before[name]._data, after[name]._data) for name in before if name in after}
+        shared = [name for name in before.names if name in after.indexes]
+        pairs = {name: (before.named(name), after.named(name)) for name in shared}
         total = sum(old.dense().nbytes for old, new in pairs.values() if _comparable(old, new))
         with Workers(threads) as workers, Progress(progress, "Comparing", total) as counter:
             found = (_compare(name, old, new, workers, counter) for name, (old, new) in pairs.items())
             changed = tuple(filter(None, found))
         return DiffReport(
-            added=tuple(name for name in after if name not in before),
-            removed=tuple(name for name in before if name not in after),
+            added=tuple(name for name in after.names if name not in pairs),
+            removed=tuple(name for name in before.names if name not in pairs),
             changed=changed,
             unchanged=len(pairs) - len(changed),
-            values=_differing_places(before._refs(), after._refs(), pairs),
+            values=_differing_places(before.tree(), after.tree(), pairs),
             metadata=_differing_places(_metadata(before, after), _metadata(after, before)),
         )
 
@@ -181,10 +183,10 @@ def _differing_places(before: Any, after: Any, paired: Container[str] = ()) -> t
     return tuple(dict.fromkeys(place.name for path, place in (old | new).items() if differs(path, place)))
 
 
-def _metadata(checkpoint: Checkpoint, other: Checkpoint) -> dict[Any, Any]:
+def _metadata(source: Source, other: Source) -> dict[Any, Any]:
     """What a converted model has in its metadata, the folder that it came from has as files."""
-    source, metadata = checkpoint._source, checkpoint.metadata
+    source, metadata = source.whole, source.metadata()
     read = source.read_model_files if isinstance(source, ForeignSource) else None
     if FILES_KEY in metadata:
         return metadata | {FILES_KEY: unpack_files(metadata, source.label)}
-    return metadata | {FILES_KEY: read()} if read and FILES_KEY in other.metadata else metadata
+    return metadata | {FILES_KEY: read()} if read and FILES_KEY in other.metadata() else metadata

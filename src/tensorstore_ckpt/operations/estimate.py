@@ -57,12 +57,12 @@ def estimate(source: Any, *, threads: int | None = None, disk_bytes_per_second: 
     if not isinstance(disk_bytes_per_second, SupportsFloat) or not float(disk_bytes_per_second) > 0:
         raise UsageError(f"disk_bytes_per_second must be positive, not {disk_bytes_per_second!r}.")
     threads = thread_count(threads)
-    with open_any(source, "state") as checkpoint:
-        tensors = tied_names(checkpoint._as_source())
+    with open_any(source, "state") as state:
+        tensors = tied_names(state)
         named = [(names[0], array) for names, data in tensors for array in data.arrays]
         large = [array for _, array in named if array.nbytes > TINY_BYTES]
         pieces = list(_sample(large))
-        count = len(checkpoint)
+        count = len(state.names)
     raw, large_bytes = sum(array.nbytes for _, array in named), sum(array.nbytes for array in large)
     codecs = {}
     for codec in CODEC_NAMES:

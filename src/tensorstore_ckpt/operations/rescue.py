@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 
+from ..arrays.source import Source, SourceView
 from ..errors import CheckpointWarning, CorruptError
 from ..format.tree import TensorRef, tensor_name, tensor_refs, without_tensors
 from ..progress import ProgressArgument
@@ -11,17 +12,21 @@ from ..reading.checkpoint import Checkpoint
 from .verify import verify
 
 
-def without_damage(checkpoint: Checkpoint, threads: int | None, progress: ProgressArgument) -> Checkpoint:
+def without_damage(source: Source, threads: int | None, progress: ProgressArgument) -> Source:
     """A view that lacks the tensors which `verify` names. It warns of them."""
-    source, tree = checkpoint._source, checkpoint._refs()
-    problems = verify(checkpoint, threads=threads, progress=progress).problems
-    causes = {source.indexes[problem.tensor]: problem.message for problem in problems if problem.tensor is not None}
+    tree, problems = (
+        source.tree(),
+        verify(Checkpoint(source, None, owner=False), threads=threads, progress=progress).problems,
+    )
+    by_name = {problem.tensor: problem.message for problem in problems}
+    stored_names = (source.whole.names[source.index_in_whole(index)] for index in range(len(source.names)))
+    causes = {index: by_name[name] for index, name in enumerate(stored_names) if name in by_name}
     lost = {tensor_name(keys): causes[ref.index] for keys, ref in tensor_refs(tree) if ref.index in causes}
     if not lost:
-        return checkpoint
+        return source
     cause = next(iter(lost.values()))
     if isinstance(tree, TensorRef):
         raise CorruptError(f"Nothing can be rescued, since the state is one tensor. {cause}")
     message = f"The copy of {source.label!r} lacks the damaged tensors {list(lost)}. {cause}"
     warnings.warn(message, CheckpointWarning, stacklevel=3)
-    return Checkpoint(source, checkpoint._framework, [without_tensors(tree, causes, keep_emptied=True)], owner=False)
+    return SourceView(source, without_tensors(tree, causes, keep_emptied=True))

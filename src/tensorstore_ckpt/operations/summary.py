@@ -12,9 +12,9 @@ from ..arrays.stored import StoredArray
 from ..errors import CheckpointError
 from ..foreign.model_files import FILES_KEY
 from ..format.table import RESIDUAL, SAME, WHOLE
-from ..reading.checkpoint import Checkpoint
 from ..reading.sharded_source import OwnSource, ShardedSource
 from ..reading.stored_source import StoredSource
+from ..reading.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,11 @@ class TensorSummary:
     sparsity: float | None
 
 
-def tensor_summaries(checkpoint: Checkpoint, sparsity: bool = False) -> list[TensorSummary]:
+def tensor_summaries(source: Source, sparsity: bool = False) -> list[TensorSummary]:
     summaries = []
-    tensors = dict(checkpoint)
-    tied_to = originals((name, tensor._data) for name, tensor in tensors.items())
-    for name, tensor in tensors.items():
-        data = tensor._data
+    tensors = {name: source.tensor(index) for name, index in source.indexes.items()}
+    tied_to = originals(tensors.items())
+    for index, (name, data) in enumerate(tensors.items()):
         main = max(data.arrays, key=lambda array: array.nbytes)
         stored = next(stored_parts(data))
         coded, encoding = max(stored.arrays, key=lambda array: array.nbytes), stored.kind.encoding
@@ -49,25 +48,24 @@ def tensor_summaries(checkpoint: Checkpoint, sparsity: bool = False) -> list[Ten
             TensorSummary(
                 name=name,
                 dtype=data.dtype.name,
-                shape=tensor.shape,
-                parameters=tensor.size,
-                raw_bytes=tensor.nbytes,
-                stored_bytes=tensor.stored_bytes,
+                shape=data.shape,
+                parameters=data.dense().size,
+                raw_bytes=data.raw_bytes,
+                stored_bytes=sum(array.stored_bytes() for array in data.arrays),
                 codec=coded.layout.codec if isinstance(coded, StoredArray) else "none",
                 chunks=main.grid.chunks,
                 framework=data.kind.framework,
                 encoding=str(encoding.__struct_config__.tag) if encoding else "plain",
                 tied_to=tied_to.get(name),
                 lossy=data.kind.lossy,
-                sparsity=tensor.sparsity() if sparsity else None,
+                sparsity=Tensor(source, index, "numpy").sparsity() if sparsity else None,
             )
         )
     return summaries
 
 
-def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
-    source = checkpoint._source
-    distinct = [tensor for tensor in tensor_summaries(checkpoint) if tensor.tied_to is None]
+def checkpoint_summary(source: Source) -> dict[str, Any]:
+    distinct = [tensor for tensor in tensor_summaries(source) if tensor.tied_to is None]
     by_type: Counter[str] = Counter()
     for tensor in distinct:
         by_type[tensor.dtype] += tensor.parameters
@@ -80,8 +78,8 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(source, ShardedSource):
         summary["pieces"] = len(source.piece_ids)
     return summary | {
-        "tensors": len(checkpoint),
-        "tied": len(checkpoint) - len(distinct),
+        "tensors": len(source.names),
+        "tied": len(source.names) - len(distinct),
         "parameters": by_type.total(),
         "parameters_by_dtype": dict(by_type.most_common()),
         "tensors_by_codec": dict(Counter(tensor.codec for tensor in distinct).most_common()),
@@ -91,7 +89,7 @@ def checkpoint_summary(checkpoint: Checkpoint) -> dict[str, Any]:
         # A tokenizer would fill the screen.
         "metadata": {
             key: list(value) if key == FILES_KEY and isinstance(value, dict) else value
-            for key, value in checkpoint.metadata.items()
+            for key, value in source.metadata().items()
         },
     }
 

@@ -20,7 +20,7 @@ from ..format.index import index_id
 from ..format.tree import tensor_refs
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import AnySource, open_whole
+from ..reading.checkpoint import AnySource, opened
 from ..reading.sharded_source import OwnSource, ShardedSource
 from ..reading.stored_source import StoredSource
 from ..storage.places import StorageOptions
@@ -65,11 +65,11 @@ def verify(
     `base` and `storage_options` are as in `open`.
     """
     try:
-        checkpoint = open_whole(path, "numpy", base, require_base=False, storage_options=storage_options)
+        opening = opened(path, base, require_base=False, storage_options=storage_options)
     except CorruptError as error:
         return VerifyReport((Problem(None, str(error)),))
-    with checkpoint:
-        source = checkpoint._source
+    with opening as shown:
+        source = shown.whole
         try:
             source.check_chain()
         except (CorruptError, NotFoundError, BaseMismatchError, UnsupportedError) as error:

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any, TypeAlias
 
 from ..arrays.source import Source
 from ..caching import cached_property
-from ..errors import MissingNameError, UsageError, suggestion, warn
+from ..errors import MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
-from ..format.tree import HoldsTree, TensorRef, replace_refs, tensor_name, tensor_refs
+from ..format.tree import HoldsTree, replace_refs
 from ..frameworks.registry import framework_named
-from ..lossy.rules import RuleList, Rules
-from ..lossy.source import LossySource, cast_warnings
 from ..progress import ProgressArgument
+from ..state.live import LiveSource
 from ..storage.places import StorageOptions
 from .cache import CacheStats, ChunkCache
-from .engine import Request, read_tensors
-from .live import LiveSource
+from .engine import read_tensors, request_for
 from .locations import Location, is_location
-from .narrowing import narrow
+from .narrowing import narrowed
 from .opener import open_source
 from .renaming import Rename, renamed
-from .tensor import Tensor, recipe_for
+from .tensor import Tensor
 
 
 class Checkpoint(Mapping[str, Tensor], HoldsTree):
@@ -33,19 +31,9 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
     """
 
     def __init__(
-        self,
-        source: Source,
-        framework: str | None,
-        view: Any = None,
-        owner: bool = True,
-        cache: ChunkCache | None = None,
+        self, source: Source, framework: str | None, owner: bool = True, cache: ChunkCache | None = None
     ) -> None:
-        self._cache = cache
-        self._source = source
-        self._framework = framework
-        # A one-element list with the tree that `prefix` and `rename` left, or None for the whole source.
-        self._view = view
-        self._owner = owner
+        self._source, self._framework, self._owner, self._cache = source, framework, owner, cache
 
     @property
     def id(self) -> str | None:
@@ -59,45 +47,34 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
     @cached_property
     def tree(self) -> Any:
         """The saved state, with its plain values and with lazy tensors."""
-        return replace_refs(self._refs(), lambda keys, ref: self._tensor(ref.index, tensor_name(keys)))
+        return dict(self) if self._source.renamed else self._whole_tree()
 
-    def _tensor(self, index: int, name: str) -> Tensor:
-        return Tensor(self._source, index, name, self._framework, self._cache)
+    def _whole_tree(self) -> Any:
+        return replace_refs(self._source.tree(), lambda _, ref: self._tensor(ref.index))
 
-    def _as_source(self) -> Source:
-        """What this view shows, under the names that it gives."""
-        return (
-            self._source
-            if self._view is None
-            else LiveSource(replace_refs(self._refs(), lambda _, ref: self._tensor(ref.index, "")))
-        )
+    def __saved_state__(self) -> Any:
+        return self._whole_tree() if self._source.renamed else self.tree
 
-    def _refs(self) -> Any:
-        return self._source.tree() if self._view is None else self._view[0]
-
-    @cached_property
-    def _indexes(self) -> dict[str, int]:
-        if self._view is None:
-            return self._source.indexes
-        return {tensor_name(keys): ref.index for keys, ref in tensor_refs(self._view[0])}
+    def _tensor(self, index: int) -> Tensor:
+        return Tensor(self._source, index, self._framework, self._cache)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._indexes:
-            hint = suggestion(str(name), self._indexes, "List the names with keys() or `tsckpt ls`.")
+        if name not in self._source.indexes:
+            hint = suggestion(str(name), self._source.indexes, "List the names with keys() or `tsckpt ls`.")
             raise MissingNameError(f"{self._source.label!r} has no tensor {name!r}. {hint}")
-        return self._tensor(self._indexes[name], name)
+        return self._tensor(self._source.indexes[name])
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self._indexes else default  # Skips the search for close matches.
+        return self[name] if name in self._source.indexes else default  # Skips the search for close matches.
 
     def __contains__(self, name: object) -> bool:
-        return name in self._indexes
+        return name in self._source.indexes
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._indexes)
+        return iter(self._source.indexes)
 
     def __len__(self) -> int:
-        return len(self._indexes)
+        return len(self._source.indexes)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -111,12 +88,13 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
         progress: ProgressArgument = None,
     ) -> Iterator[tuple[str, Any]]:
         """Each name with its values, in the order of the file. It holds 64 MiB of read-ahead, or one larger tensor."""
-        names = narrow(
-            {name: TensorRef(index) for name, index in self._indexes.items()}, self._source.label, None, select
-        )
-        target = cast_target(dtype)
-        tensors = (self[name] for name in names)
-        requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, target)) for t in tensors]
+        source, target = narrowed(self._source, None, select), cast_target(dtype)
+        requests = []
+        for index in range(len(source.names)):
+            data = source.tensor(index)
+            requests.append(
+                request_for(source.names[index], data, framework_named(self._framework or data.kind.framework), target)
+            )
         return read_tensors(requests, threads, progress, "Reading")
 
     def cache_stats(self) -> CacheStats:
@@ -143,10 +121,10 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self._source, self._framework, self._view, True, self._cache)
+        return Checkpoint, (self._source, self._framework, True, self._cache)
 
     def __copy__(self) -> Checkpoint:
-        return Checkpoint(self._source, self._framework, self._view, owner=False)
+        return Checkpoint(self._source, self._framework, owner=False)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._source.label!r}: {len(self)} tensors, {self._source.format}>"
@@ -168,7 +146,8 @@ def open(
     """Open a checkpoint, with no read of tensor data.
 
     `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
-    `rename`, a function or a mapping of old names to new ones, is applied after it. Plain values stay.
+    `rename`, a function or a mapping of old names to new ones, is applied after it. `load` and `tree` then give one
+    flat dict of tensors, while `save` and `convert` keep the tree and its plain values.
     `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
     With `cache_bytes`, up to that many bytes of decoded chunks are kept for later reads of tensors and slices.
     `storage_options` are for a remote `path` and remote bases.
@@ -176,56 +155,30 @@ def open(
     if framework is not None:
         framework_named(framework)
     cache = ChunkCache(cache_bytes) if cache_bytes != 0 else None
-    checkpoint = open_whole(path, framework, base, storage_options=storage_options)
-    checkpoint._cache = cache
-    if prefix is None and rename is None:
-        return checkpoint
-    try:
-        label = checkpoint._source.label
-        tree = narrow(checkpoint._refs(), label, prefix)
-        checkpoint._view = [tree if rename is None else renamed(tree, rename, label)]
-    except BaseException:
-        checkpoint.close()
-        raise
+    with ExitStack() as on_error:
+        source = narrowed(on_error.enter_context(opened(path, base, storage_options=storage_options)), prefix)
+        checkpoint = Checkpoint(renamed(source, rename), framework, not isinstance(path, Checkpoint), cache)
+        on_error.pop_all()
     return checkpoint
 
 
-def open_whole(
-    path: AnySource, framework: str | None, base: Any, require_base: bool = True, storage_options: StorageOptions = None
-) -> Checkpoint:
-    if isinstance(path, Checkpoint):
+def opened(
+    path: AnySource | Source, base: Any = None, require_base: bool = True, storage_options: StorageOptions = None
+) -> AbstractContextManager[Source]:
+    """The source that a caller's argument stands for. One that was open already stays so."""
+    if isinstance(path, Checkpoint | Source):
         if base is not None:
             raise UsageError("An open checkpoint has its base already. Pass base= where you open it.")
-        return Checkpoint(path._source, framework, path._view, owner=False)
+        return nullcontext(path._source if isinstance(path, Checkpoint) else path)
     if isinstance(base, Checkpoint):
-        base = base._source
+        base = base._source.whole
     elif base is not None and not is_location(base):
         base = LiveSource(base, root="base")
-    return Checkpoint(open_source(path, base, require_base, storage_options=storage_options), framework)
+    return closing(open_source(path, base, require_base, storage_options=storage_options))
 
 
-def open_any(source: Any, argument: str, storage_options: StorageOptions = None) -> Checkpoint:
-    """Open a checkpoint, or present a state in memory as one."""
-    if isinstance(source, Checkpoint) or is_location(source):
-        return open(source, storage_options=storage_options)
-    return Checkpoint(LiveSource(source, root=argument), "numpy")
-
-
-def picked(checkpoint: Checkpoint, prefix: str | None, select: str | Iterable[str] | None) -> Checkpoint:
-    """A view of a part of an open checkpoint."""
-    tree = narrow(checkpoint._refs(), checkpoint._source.label, prefix, select)
-    return Checkpoint(checkpoint._source, checkpoint._framework, [tree], owner=False)
-
-
-@contextmanager
-def with_rules(checkpoint: Checkpoint, rules: Rules, threads: int | None = None) -> Iterator[Checkpoint]:
-    """A view with the lossy steps of `rules` applied. A clean exit warns of overflow and of rules with no effect."""
-    listed = RuleList(rules)
-    if not listed:
-        yield checkpoint
-        return
-    source = LossySource(checkpoint._as_source(), listed, threads)
-    with Checkpoint(source, checkpoint._framework) as view:
-        view.metadata = checkpoint.metadata
-        yield view
-    warn(listed.warnings() + cast_warnings(source.losses), stacklevel=4)
+def open_any(value: Any, argument: str, storage_options: StorageOptions = None) -> AbstractContextManager[Source]:
+    """`opened`, for an argument that may also be a state in memory."""
+    if isinstance(value, Checkpoint | Source) or is_location(value):
+        return opened(value, storage_options=storage_options)
+    return nullcontext(LiveSource(value, root=argument))

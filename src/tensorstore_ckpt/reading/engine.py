@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from ..arrays.allocation import Slabs
 from ..arrays.array import Array, part
+from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, naming_tensor
-from ..format.dtypes import NDArray
+from ..format.dtypes import DType, NDArray
 from ..format.grid import Box, whole_box
-from ..frameworks.base import Recipe
+from ..frameworks.base import Framework, Recipe
 from ..parallel import Task, Workers
 from ..progress import Progress, ProgressArgument
 from ..storage.files import Extent
@@ -33,6 +34,20 @@ class Request(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum([array.nbytes for array in self.recipe.arrays])
+
+
+def request_for(
+    name: str,
+    data: TensorData,
+    framework: Framework,
+    dtype: DType | None = None,
+    device: Any = None,
+    mmap: bool = False,
+) -> Request:
+    try:
+        return Request(name, framework.recipe(data, dtype, device), mmap)
+    except UnsupportedError as error:
+        raise naming_tensor(error, "read", name) from None
 
 
 class _Started(NamedTuple):

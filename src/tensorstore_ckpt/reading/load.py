@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
-from ..arrays.source import Source
+from ..arrays.source import Source, flattened
 from ..arrays.tensor_data import TensorData
-from ..errors import UsageError, check_options
+from ..errors import UsageError, check_options, warn
 from ..format.dtypes import DType, cast_target
 from ..format.encodings import Packed, RandomKey
 from ..format.tree import Keys, fill_refs, ref_indexes
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_named, framework_of
-from ..lossy.rules import Rules
+from ..lossy.rules import RuleList, Rules
+from ..lossy.source import LossySource, cast_warnings
 from ..progress import ProgressArgument
 from ..storage.places import StorageOptions
-from .checkpoint import AnySource, open, picked, with_rules
-from .engine import Request, read_tensors
+from .checkpoint import AnySource, opened
+from .engine import Request, read_tensors, request_for
+from .narrowing import narrowed
 from .small_tensors import read_small
 from .template import check_shape, restore
-from .tensor import recipe_for
 
 # A process may hold about 65,000 mappings, so the small tensors of a very long list are read instead.
 _MANY_MAPPINGS = 16_384
@@ -54,11 +56,13 @@ def load(
     `base` and `storage_options` are as in `open`. The lossy options of `rules` apply as in `save`.
     """
     target = cast_target(dtype)
+    if framework is not None:
+        framework_named(framework)
     with (
-        open(path, framework, base=base, storage_options=storage_options) as whole,
-        with_rules(picked(whole, prefix, select), rules, threads) as checkpoint,
+        opened(path, base, storage_options=storage_options) as whole,
+        with_rules(narrowed(flattened(whole) if whole.renamed else whole, prefix, select), rules, threads) as source,
     ):
-        source, tree = checkpoint._source, checkpoint._refs()
+        tree = source.tree()
         loading = _Loading(source, framework, device, target, mmap)
         if like is not None:
             # For each leaf in turn, the request that fills it.
@@ -72,6 +76,18 @@ def load(
         read = loading.read(threads, progress)
         values.update({index: read[place] for index, place in rest.items()})
         return fill_refs(tree, values)
+
+
+@contextmanager
+def with_rules(source: Source, rules: Rules, threads: int | None = None) -> Iterator[Source]:
+    """With the lossy steps of `rules` applied. A clean exit warns of overflow and of rules with no effect."""
+    listed = RuleList(rules)
+    if not listed:
+        yield source
+        return
+    with closing(LossySource(source, listed, threads)) as changed:
+        yield changed
+    warn(listed.warnings() + cast_warnings(changed.losses), stacklevel=4)
 
 
 class _Loading:
@@ -102,7 +118,7 @@ class _Loading:
         if place == len(self._requests):
             name = self._source.names[index]
             mapped = self._mmap and (place < _MANY_MAPPINGS or data.nbytes >= _WORTH_A_MAPPING)
-            self._requests.append(Request(name, recipe_for(name, data, kind, self._dtype, where), mapped))
+            self._requests.append(request_for(name, data, kind, self._dtype, where, mapped))
         return place
 
     def read(self, threads: int | None, progress: ProgressArgument) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ..arrays.source import Source, SourceView
 from ..errors import MissingNameError, UsageError, suggestion
 from ..format.tree import children, key_text, tensor_name, tensor_refs, without_tensors
 from ..lossy.rules import matches, pattern_list
@@ -12,7 +13,13 @@ from ..lossy.rules import matches, pattern_list
 _NOTHING = object()
 
 
-def narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str] | None = None) -> Any:
+def narrowed(source: Source, prefix: str | None, select: str | Iterable[str] | None = None) -> Source:
+    if prefix is None and select is None:
+        return source
+    return SourceView(source, _narrow(source.tree(), source.label, prefix, select))
+
+
+def _narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str] | None) -> Any:
     if prefix is not None and not isinstance(prefix, str):
         raise UsageError(f"prefix must be a string such as 'model', not {prefix!r}.")
     if prefix:

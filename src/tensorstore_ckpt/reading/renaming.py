@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ..arrays.source import Source, SourceView
 from ..errors import MissingNameError, UsageError, suggestion
 from ..format.tree import Keys, TensorRef, children, is_namespace, key_text, nodes, rebuild, tensor_name, tensor_refs
 
@@ -21,7 +22,15 @@ class _Branch:
     items: list[tuple[Any, Any]]
 
 
-def renamed(tree: Any, rename: Rename, label: str) -> Any:
+def renamed(source: Source, rename: Rename | None) -> Source:
+    return (
+        source
+        if rename is None
+        else SourceView(source, _renamed_tree(source.tree(), rename, source.label), renamed=True)
+    )
+
+
+def _renamed_tree(tree: Any, rename: Rename, label: str) -> Any:
     """Plain values stay in their branch. A branch takes a new name if all its tensors agree on one that is free."""
     names = _new_names(tree, rename, label)
     if all(tensor_name(keys) == name for keys, name in names.items()):

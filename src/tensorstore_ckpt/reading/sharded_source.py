@@ -132,8 +132,9 @@ class ShardedSource(Source):
         own = {self.folder, places.join(self.folder, INDEX_NAME), *map(self._piece_path, self.piece_ids)}
         return own | self.link.source.paths() if self.link else own
 
-    def depth(self) -> int:
-        return 1 + self.link.source.depth() if self.link else 0
+    @property
+    def base(self) -> Source | None:
+        return self.link.source if self.link else None
 
     def close(self) -> None:
         self._closed = True

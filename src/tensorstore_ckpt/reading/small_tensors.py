@@ -45,13 +45,15 @@ def read_small(
 
     `target` gives the framework and the device for the name of the framework that a tensor was saved from.
     """
-    if len(indexes) < LEAST_TENSORS or not isinstance(source, StoredSource):
+    stored = source.whole
+    if len(indexes) < LEAST_TENSORS or not isinstance(stored, StoredSource):
         return {}
     values: dict[int, Any] = {}
-    if isinstance(source.container, LocatedReader) and are_safe_paths(source.manifest.arrays.path):
+    in_whole = indexes if stored is source else list(map(source.index_in_whole, indexes))
+    if isinstance(stored.container, LocatedReader) and are_safe_paths(stored.manifest.arrays.path):
         with contextlib.suppress(CheckpointError, ValueError):
-            _read(source, source.container, np.array(indexes, np.int64), target, values)
-    return values
+            _read(stored, stored.container, np.array(in_whole, np.int64), target, values)
+    return values if stored is source else {i: values[j] for i, j in zip(indexes, in_whole, strict=True) if j in values}
 
 
 def _read(

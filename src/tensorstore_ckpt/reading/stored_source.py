@@ -68,8 +68,9 @@ class StoredSource(Source):
         own = {self.container.path} if self.container.path else set()
         return own | self.link.source.paths() if self.link else own
 
-    def depth(self) -> int:
-        return 1 + self.link.source.depth() if self.link else 0
+    @property
+    def base(self) -> Source | None:
+        return self.link.source if self.link else None
 
     def close(self) -> None:
         self.container.close()

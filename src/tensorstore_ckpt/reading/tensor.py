@@ -14,26 +14,17 @@ from ..arrays.array import Array, part
 from ..arrays.cast import cast
 from ..arrays.indexing import Selection
 from ..arrays.quantized import DequantizedArray
-from ..arrays.source import Source
+from ..arrays.source import LazyTensor, Source
 from ..arrays.stored import StoredArray
-from ..arrays.tensor_data import TensorData
-from ..caching import cached_property
 from ..delta.decoding import DeltaArray
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import DTYPES, DType, NDArray, cast_target
 from ..format.encodings import Quantized, RandomKey, SparseCoo
-from ..frameworks.base import Framework, Recipe
+from ..frameworks.base import Framework
 from ..frameworks.registry import framework_named, framework_of
 from ..parallel import Workers
 from .cache import CachedArray, ChunkCache
-from .engine import Request, read_tensors, reading_ahead
-
-
-def recipe_for(name: str, data: TensorData, framework: Framework, dtype: DType | None, device: Any = None) -> Recipe:
-    try:
-        return framework.recipe(data, dtype, device)
-    except UnsupportedError as error:
-        raise naming_tensor(error, "read", name) from None
+from .engine import read_tensors, reading_ahead, request_for
 
 
 class QuantizedParts(NamedTuple):
@@ -46,21 +37,13 @@ class QuantizedParts(NamedTuple):
     group_size: int
 
 
-class Tensor:
+class Tensor(LazyTensor):
     """A tensor in an open checkpoint. Indexing it reads the chunks that the index touches, and no others."""
 
-    def __init__(
-        self, source: Source, index: int, name: str, framework: str | None, cache: ChunkCache | None = None
-    ) -> None:
-        self._cache = cache
-        self.name = name
-        self._source = source
-        self._index = index
-        self._framework_name = framework
-
-    @cached_property
-    def _data(self) -> TensorData:
-        return self._source.tensor(self._index)
+    def __init__(self, source: Source, index: int, framework: str | None, cache: ChunkCache | None = None) -> None:
+        super().__init__(source, index)
+        self.name = source.names[index]
+        self._framework_name, self._cache = framework, cache
 
     @property
     def _framework(self) -> Framework:
@@ -105,7 +88,7 @@ class Tensor:
         if out is not None:
             return self._read_into(index, out, target)
         if index is Ellipsis and (self._cache is None or isinstance(self._data.kind.encoding, SparseCoo | RandomKey)):
-            request = Request(self.name, recipe_for(self.name, self._data, self._framework, target))
+            request = request_for(self.name, self._data, self._framework, target)
             ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), None, "Reading")
             return value
         array = cast(self._elements(), target)
@@ -172,7 +155,7 @@ class Tensor:
         if verify and isinstance(array, StoredArray):
             for index in range(array.grid.count):
                 array.check_digest(index, part(values, array.grid.box(index)))
-        return recipe_for(self.name, self._data, self._framework, None).build([values])
+        return request_for(self.name, self._data, self._framework).recipe.build([values])
 
     def _why_unmappable(self) -> str:
         array = self._data.dense()
@@ -210,10 +193,10 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise ValueError("A lazy tensor has no memory to share. Use mmap().")
-        return np.asarray(Tensor(self._source, self._index, self.name, "numpy").read(), dtype)
+        return np.asarray(Tensor(self._source, self._index, "numpy").read(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self._source, self._index, self.name, self._framework_name, self._cache)
+        return Tensor, (self._source, self._index, self._framework_name, self._cache)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self._data.dtype.name} {self.shape}>"

@@ -8,6 +8,7 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store
 
+from ..arrays.source import lazy_data
 from ..codecs.chunk import encode_chunk
 from ..containers.zarr_metadata import ZarrHierarchy
 from ..format.grid import flat_index
@@ -27,7 +28,7 @@ class CheckpointStore(Store):  # type: ignore[misc]
         self._documents: dict[str, bytes] = {}
         paths, hierarchy = PathAllocator(), ZarrHierarchy(view=True)
         for name, tensor in checkpoint.items():
-            array, path = tensor._data.dense(), paths.allocate(name)
+            array, path = lazy_data(tensor).dense(), paths.allocate(name)
             layout = Layout(array.dtype.name, array.shape, array.grid.chunks, "bytes", "chunks")
             self._arrays[path] = (tensor, layout)
             self._documents[f"{path}/{ZARR_JSON}"] = hierarchy.add_array(path, layout, {})
@@ -100,4 +101,4 @@ class CheckpointStore(Store):  # type: ignore[misc]
 
 
 def _read_chunk(tensor: Tensor, layout: Layout, index: int) -> bytes:
-    return bytes(encode_chunk("bytes", 0, tensor._data.dense().values(layout.grid.box(index)), layout.chunks))
+    return bytes(encode_chunk("bytes", 0, lazy_data(tensor).dense().values(layout.grid.box(index)), layout.chunks))

@@ -19,8 +19,8 @@ from ..sharded.collective import load_sharded, load_whole
 from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
 from ..sharded.rank_state import RankState
+from ..state.snapshot import Buffers
 from ..writing.session import SaveReport
-from ..writing.snapshot import Buffers
 from .resuming import StepReader
 from .run import Run
 from .sharded_save import ShardedSave

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from ..reading.load import load
 from ..sharded.collective import load_sharded
 from ..sharded.group import Group
+from ..state.snapshot import BufferPool
 from ..writing.pending import SaveQueue
 from ..writing.session import SaveReport
-from ..writing.snapshot import BufferPool
 from .retention import Best
 from .run import Run
 from .step_files import read_through

@@ -27,10 +27,10 @@ from ..format.manifest import STEP_KEY
 from ..frameworks.base import Recipe
 from ..parallel import Workers
 from ..reading.engine import Request, read_tensors
-from ..reading.live import LiveSource
 from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, ShardedSource, base_reference
 from ..sharded.folder import delete_sharded, is_sharded
+from ..state.live import LiveSource
 from ..storage.places import store_for
 from ..storage.store import WORTH_A_THREAD, Listing, Version
 from ..storage.urls import StorageOptions

@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ..delta.base import Base
 from ..errors import CheckpointError
 from ..format.index import Index, PieceColumns, index_id, new_write_id
 from ..format.manifest import DELTA_FEATURE, BaseReference
 from ..format.sealing import FORMAT_VERSION
 from ..lossy.rules import RuleList
 from ..lossy.source import cast_warnings
+from ..reading.checkpoint import opened
 from ..storage import places
 from ..version import __version__
-from ..writing.delta import Base
 from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .folder import check_pieces, check_target, discard, publish
-from .piece import open_base
 from .planning import Plan
 from .rank_state import RankSummary
 
@@ -38,7 +38,8 @@ class Attempt:
         self._base: BaseReference | None = None
         self._unfindable: list[str] = []
         if options.base is not None:
-            with open_base(options) as opened, contextlib.closing(Base(opened, folder, None)) as base:
+            with opened(options.base, storage_options=options.storage_options) as source:
+                base = Base(source, folder)
                 self._base, self._unfindable = base.reference, base.unfindable()
         self._plan = Plan(summaries, RuleList(options.rules), options.chunk_size)
         self.write_plans = self._plan.write_plans(self._write_id, self._base)

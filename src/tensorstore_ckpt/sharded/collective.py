@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from ..arrays.source import Source
 from ..errors import ReplacedError
 from ..format.tree_json import encode_metadata
-from ..reading.checkpoint import Checkpoint, open
+from ..reading.checkpoint import Checkpoint, opened
+from ..reading.fill_tree import TreeFill
 from ..reading.load import load
+from ..reading.narrowing import narrowed
 from ..writing.options import SaveOptions
 from ..writing.session import SaveReport
 from .attempt import Attempt
-from .filling import Filling
 from .group import Group
 from .options import checked_folder, checked_options
 from .piece import write_piece
@@ -71,9 +73,15 @@ def save_sharded(
     return dataclasses.replace(report, seconds=time.perf_counter() - start), messages
 
 
-def version_of(checkpoint: Checkpoint) -> object:
+@contextlib.contextmanager
+def open_part(path: Any, prefix: str | None = None, base: Any = None, storage_options: Any = None) -> Iterator[Source]:
+    with opened(path, base, storage_options=storage_options) as whole:
+        yield narrowed(whole, prefix)
+
+
+def version_of(source: Source) -> object:
     """A foreign file's version is its time, which differs between copies of it on several machines."""
-    return checkpoint.id and checkpoint._source.version
+    return source.id and source.version
 
 
 class Prepared(NamedTuple):
@@ -100,9 +108,9 @@ def load_sharded(
 ) -> Any:
     """Fill `template` in place from anything that `open` reads, and return it. A misfit on any rank changes none."""
 
-    def prepare(checkpoint: Checkpoint) -> _Read:
-        filling = Filling(template, checkpoint, strict, group.size)
-        return filling.claims, partial(filling.run, threads)
+    def prepare(source: Source) -> _Read:
+        fill = TreeFill(template, source, strict, group.size)
+        return fill.claims, partial(fill.run, threads)
 
     return _read_together(path, group, open_options, prepare)
 
@@ -110,25 +118,23 @@ def load_sharded(
 def load_whole(path: Any, group: Group, *, base: Any = None, storage_options: Any = None, **options: Any) -> Any:
     """`load` on every rank, of one and the same checkpoint."""
 
-    def prepare(checkpoint: Checkpoint) -> _Read:
-        return set(), lambda claimed: load(checkpoint, **options)
+    def prepare(source: Source) -> _Read:
+        return set(), lambda claimed: load(Checkpoint(source, None, owner=False), **options)
 
     return _read_together(path, group, {"base": base, "storage_options": storage_options}, prepare)
 
 
-def _read_together(
-    path: Any, group: Group, open_options: Mapping[str, Any], prepare: Callable[[Checkpoint], _Read]
-) -> Any:
+def _read_together(path: Any, group: Group, open_options: Mapping[str, Any], prepare: Callable[[Source], _Read]) -> Any:
     """No rank reads unless all have prepared, for the same checkpoint."""
     reads: list[Callable[[Set[bytes]], Any]] = []
     states: list[Any] = []
     with contextlib.ExitStack() as stack:
 
         def check() -> Prepared:
-            checkpoint = stack.enter_context(open(path, None, **open_options))
-            claims, read = prepare(checkpoint)
+            source = stack.enter_context(open_part(path, **open_options))
+            claims, read = prepare(source)
             reads.append(read)
-            return Prepared(version_of(checkpoint), claims)
+            return Prepared(version_of(source), claims)
 
         claimed = group.exchange(check, lambda ranks: [agree_on_load(ranks)] * group.size)
         group.from_all(lambda: states.append(reads[0](claimed)))

@@ -9,14 +9,14 @@ from functools import partial
 
 from ..arrays.array import Array, MemoryArray
 from ..arrays.deferred import DeferredArray
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
-from ..foreign.source import StateSource
 from ..format.grid import Box, box_shape, intersect, relative
 from ..format.index import piece_name
 from ..format.tiling import box_name
 from ..lossy.rules import Rule, RuleList
-from ..reading.checkpoint import Checkpoint, open
+from ..reading.checkpoint import opened
 from ..reading.sharded_source import ShardedSource
 from ..storage import places
 from ..writing.options import SaveOptions
@@ -54,7 +54,7 @@ def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, optio
     path = places.join(folder, piece_name(write_plan.write_id, write_plan.rank))
     with _base_of_piece(options, write_plan) as base:
         session = Session(path, None, replace(options, base=base, rules=_ChosenRules(rules), container="file"))
-        return session.save(Checkpoint(StateSource("memory", "the state", [], tensors), None))
+        return session.save(tensors)
 
 
 def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:
@@ -69,23 +69,19 @@ def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:
 
 
 @contextlib.contextmanager
-def _base_of_piece(options: SaveOptions, write_plan: WritePlan) -> Iterator[Checkpoint | None]:
+def _base_of_piece(options: SaveOptions, write_plan: WritePlan) -> Iterator[Source | None]:
     """Of a sharded base, the piece of the same rank. Any other base can serve the tensors that are saved whole."""
     if options.base is None:
         yield None
         return
-    with open_base(options) as base:
-        source, rank = base._source, write_plan.rank
+    with opened(options.base, storage_options=options.storage_options) as source:
+        rank = write_plan.rank
         if write_plan.base is None or write_plan.base.id != source.id:
             raise UsageError(
                 f"The base of rank {rank}, {source.label!r}, is not the first rank's. "
                 "Give every rank the same base, and save nothing over it meanwhile."
             )
         if not isinstance(source, ShardedSource):
-            yield base
+            yield source
         else:
-            yield Checkpoint(source.piece(rank), None, owner=False) if rank in source.piece_ids else None
-
-
-def open_base(options: SaveOptions) -> Checkpoint:
-    return open(options.base, storage_options=options.storage_options)
+            yield source.piece(rank) if rank in source.piece_ids else None

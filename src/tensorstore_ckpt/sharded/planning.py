@@ -13,7 +13,6 @@ import msgspec
 from ..arrays.deferred import DeferredArray
 from ..arrays.source import tied_names
 from ..arrays.tensor_data import TensorData
-from ..foreign.source import StateSource
 from ..format.dtypes import DTYPES
 from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape
 from ..format.index import JoinedColumns, JoinedKind
@@ -21,8 +20,10 @@ from ..format.limits import MAX_CHUNK_BYTES
 from ..format.manifest import BaseReference, escape_text
 from ..format.tiling import Tiling
 from ..format.tree import Keys, map_tree
+from ..format.tree_json import encoded
 from ..lossy.rules import Rule, RuleList
 from ..lossy.source import LossySource
+from ..state.live import LiveSource
 from .cutting import Holdings
 from .merging import Leaf, Merger, tensors_in
 from .rank_state import RankSummary
@@ -66,9 +67,7 @@ class Plan:
         self._rules: dict[Rule | None, Rule | None] = {}
         found = tensors_in(merger.tree)
         # Tensors with no values stand in, so that names, ties and rules work as in any save.
-        source = StateSource(
-            "memory", "the state", [], map_tree(partial(_stand_in, self._identities(found)), merger.tree)
-        )
+        source = LiveSource(map_tree(partial(_stand_in, self._identities(found)), merger.tree))
         stored = LossySource(source, rules) if rules.lossy else source
         kinds: dict[JoinedKind, int] = {}
         rows: dict[str, tuple[int, int, int]] = {}
@@ -83,7 +82,7 @@ class Plan:
         columns = ([rows[name][column] for name in source.names] for column in range(3))
         self.tensors = JoinedColumns(list(map(escape_text, source.names)), *columns)
         self.kinds, self.tilings = list(kinds), list(self._tilings)
-        self.tree: msgspec.Raw = source._tree
+        self.tree: msgspec.Raw = encoded(source.node)
         self.warnings = merger.warnings() + rules.warnings()
 
     def _layout(self, leaf: Leaf) -> tuple[tuple[int, int], ...]:

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..arrays.allocation import allocate
+from ..arrays.source import lazy_tree
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError
 from ..format.checksums import digest
 from ..format.encodings import Kind
 from ..format.grid import Box, Shape, row_grid, whole_box
-from ..format.limits import MAX_AXES, within_limits
 from ..format.tree import Keys, location
 from ..format.tree_json import TreeEncoder
-from ..frameworks.registry import framework_named, framework_of
-from ..reading.checkpoint import Checkpoint
-from ..reading.tensor import Tensor
-from .blocks import Blocks, blocks_of, is_distributed
+from ..frameworks.registry import framework_named
+from ..frameworks.torch_distributed import Blocks, blocks_of, is_distributed
+from ..state.live import LiveSource, check_limits, describe_tensor, is_tensor
 
 # This much of each plain tensor is compared between ranks. A generator's state has 5 KB.
 COMPARED_BYTES = 16 << 10
@@ -76,14 +75,13 @@ class RankState:
         self.summary = RankSummary(outline, self._boxes, bytes(self._fingerprints), self._seats)
 
     def _add(self, keys: Keys, value: Any) -> int | None:
-        if not (framework_of(value) or isinstance(value, Tensor | Blocks)):
+        if not (isinstance(value, Blocks) or is_tensor(value)):
             return None
         try:
             value = blocks_of(value) if is_distributed(value) else value
             described, layout, views = _distributed(value) if isinstance(value, Blocks) else _plain(value)
-            if not within_limits(described.shape):
-                raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
-            identities = tuple([_captured(view).identity for _, view in views])
+            check_limits(described.shape)
+            identities = tuple([describe_tensor(view).identity for _, view in views])
         except UnsupportedError as error:
             raise UnsupportedError(f"Cannot store {location('state', keys)}: {error}") from None
         index = len(self._rows)
@@ -99,28 +97,23 @@ class RankState:
             self._seats[index] = value.seat, _fingerprint(views[0][1])
         return index
 
-    def stage(self, copy: Callable[[Any], Checkpoint]) -> None:
-        """Take a copy that later changes cannot reach. `copy` makes one of a state with plain tensors."""
-        self._values = copy(self._values).tree
+    def stage(self, copy: Callable[[Any], LiveSource]) -> None:
+        """Take a copy that later changes cannot reach."""
+        self._values = lazy_tree(copy(self._values))
 
     def blocks(self, index: int) -> list[tuple[Box, TensorData]]:
         boxes = self._boxes[self.summary.outline.layout[index]]
-        return [(box, _captured(value)) for box, value in zip(boxes, self._values[index], strict=True)]
-
-
-def _captured(value: Any) -> TensorData:
-    framework = framework_of(value)
-    return framework.capture(value) if framework else value._data
+        return [(box, describe_tensor(value)) for box, value in zip(boxes, self._values[index], strict=True)]
 
 
 def _plain(value: Any) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
-    data = _captured(value)
+    data = describe_tensor(value)
     arrays = tuple([(array.dtype.name, array.shape) for array in data.arrays])
     return Described(data.kind, arrays, data.shape, False), data.shape, [(whole_box(data.shape), value)]
 
 
 def _distributed(blocks: Blocks) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
-    data = _captured(blocks.sample)
+    data = describe_tensor(blocks.sample)
     if data.kind.encoding is not None:
         raise UnsupportedError("it is both distributed and sparse or packed. Make it dense, or view it as uint8.")
     if 0 in blocks.shape:
@@ -129,7 +122,7 @@ def _distributed(blocks: Blocks) -> tuple[Described, Hashable, list[tuple[Box, A
 
 
 def _fingerprint(value: Any) -> bytes:
-    data = _captured(value)
+    data = describe_tensor(value)
     array = data.arrays[-1]
     if not array.nbytes:
         return digest(b"")

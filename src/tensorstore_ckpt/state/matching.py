@@ -1,15 +1,38 @@
-"""Finds a tensor in another checkpoint, by its name or by its name less a leading prefix."""
+"""Matches the names of tensors to other names, which may differ by a prefix or by torch's wrappers."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from ..arrays.source import Source
 from ..caching import cached_property
 
 # An ending that this many names share says nothing.
 _MOST_CANDIDATES = 8
+# What torch.compile, FSDP and activation checkpointing add, at any depth.
+_WRAPPERS = re.compile(r"(?<![^/.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What DistributedDataParallel adds. Any submodule may have this name, so it counts only at the start of every name.
+_DATA_PARALLEL = "module."
+
+
+@dataclass(frozen=True)
+class PrefixChange:
+    """A start that names lose, and one that they gain. Each ends in its separator."""
+
+    cut: str = ""
+    added: str = ""
+
+    def __call__(self, name: str) -> str:
+        return self.added + name.removeprefix(self.cut)
+
+    @staticmethod
+    def between(name: str, other: str) -> PrefixChange | None:
+        """The least change that turns one into the other, if they end alike."""
+        theirs = set(_endings(other))
+        ending = next((ending for ending in _endings(name) if ending in theirs), None)
+        return None if ending is None else PrefixChange(name.removesuffix(ending), other.removesuffix(ending))
 
 
 def _endings(name: str) -> Iterator[str]:
@@ -18,32 +41,74 @@ def _endings(name: str) -> Iterator[str]:
     yield from (name[cut.end() :] for cut in re.finditer(r"[/.](?=.)", name, re.DOTALL))
 
 
-class Counterparts:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+class NameMatcher:
+    """Finds other names among these."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(names)
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        return dict(zip(self._names, range(len(self._names)), strict=True))
 
     @cached_property
     def _by_ending(self) -> dict[str, list[int]]:
         by_ending: dict[str, list[int]] = {}
-        for index, name in enumerate(self._source.names):
+        for index, name in enumerate(self._names):
             for ending in _endings(name):
                 by_ending.setdefault(ending, []).append(index)
         return by_ending
 
-    def find(self, names: Sequence[str], fits: Callable[[int], bool]) -> int | None:
-        """The index of the tensor that stands for one of `names`, which are those of one tied tensor."""
-        exact = [self._source.indexes[name] for name in names if name in self._source.indexes]
+    def find(
+        self, names: Sequence[str], fits: Callable[[int], bool], identity: Callable[[int], Hashable]
+    ) -> int | None:
+        """The index that stands for one tensor with these tied `names`: the same name, or else the longest ending."""
+        exact = [self._indexes[name] for name in names if name in self._indexes]
         if exact:
             return next(filter(fits, exact), None)
-        found = (self._by_longest_ending(name, fits) for name in names)
-        return next((index for index in found if index is not None), None)
-
-    def _by_longest_ending(self, name: str, fits: Callable[[int], bool]) -> int | None:
-        for ending in _endings(name):
-            if candidates := self._by_ending.get(ending):
-                if ending in self._source.indexes:
-                    candidates = [self._source.indexes[ending]]
-                fitting = list(filter(fits, candidates)) if len(candidates) <= _MOST_CANDIDATES else []
-                distinct = {self._source.tensor(index).identity or index for index in fitting}
-                return fitting[0] if len(distinct) == 1 else None
+        for name in names:
+            ending = next((ending for ending in _endings(name) if ending in self._by_ending), name)
+            candidates = [self._indexes[ending]] if ending in self._indexes else self._by_ending.get(ending, [])
+            fitting = list(filter(fits, candidates)) if len(candidates) <= _MOST_CANDIDATES else []
+            if len({identity(index) or index for index in fitting}) == 1:
+                return fitting[0]
         return None
+
+    def prefix_changes(self, names: Iterable[str]) -> Counter[PrefixChange]:
+        """Each change that only cuts or only adds, with how many of `names` it turns into one of ours."""
+        found: Counter[PrefixChange] = Counter()
+        for name in names:
+            cuts = (name.removesuffix(ending) for ending in _endings(name) if ending in self._indexes)
+            additions = (self._names[index].removesuffix(name) for index in self._by_ending.get(name, ()))
+            found.update(PrefixChange(cut) for cut in cuts)
+            found.update(PrefixChange(added=added) for added in additions if added)
+        return found
+
+    def rewrapped(self, names: Collection[str], data_parallel: bool = True) -> dict[str, str]:
+        """Each of `names` with our wrappers in place of its own. It need only lie in one of our modules."""
+        same = dict(zip(names, names, strict=True))
+        if self._indexes.keys() >= same.keys():
+            return same
+        exact = {bare: name for name, bare in unwrapped(self._names, data_parallel).items()}
+        # The modules on the way to our tensors, by what they are called with no wrapper.
+        modules: dict[str, str] = {}
+        for bare, name in exact.items():
+            cuts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+            starts = {_WRAPPERS.sub("", name[:cut]): name[:cut] for cut in cuts}
+            outer = _WRAPPERS.sub("", name).removesuffix(bare)
+            modules |= {start.removeprefix(outer): ours for start, ours in starts.items() if start.startswith(outer)}
+        renamed = {}
+        for name, bare in unwrapped(same, data_parallel).items():
+            parents = (bare.removesuffix(ending) for ending in _endings(bare))
+            module = max((start for start in parents if start in modules), key=len, default="")
+            nearest = modules.get(module, "") + bare.removeprefix(module)
+            renamed[name] = name if name in self._indexes else exact.get(bare, nearest)
+        return renamed if len(set(renamed.values())) == len(renamed) else same
+
+
+def unwrapped(names: Collection[str], data_parallel: bool = True) -> dict[str, str]:
+    """Each name as it would be with no wrapper around its modules."""
+    bare = {name: _WRAPPERS.sub("", name) for name in names}
+    if data_parallel and all(name.startswith(_DATA_PARALLEL) for name in bare.values()):
+        return {name: rest.removeprefix(_DATA_PARALLEL) for name, rest in bare.items()}
+    return bare

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..arrays.array import Array, MemoryArray, fill_region
-from ..codecs import residual
-from ..codecs.chunk import encode_chunk, least_bytes
+from ..arrays.array import Array, MemoryArray
+from ..codecs.chunk import encode_chunk
+from ..delta.encoding import encode_against
 from ..format.checksums import Bytes, crc32c, digest
-from ..format.dtypes import NDArray, as_bytes
-from ..format.grid import Box, flat_index
-from ..format.table import RESIDUAL, SAME, WHOLE
+from ..format.dtypes import as_bytes
+from ..format.table import WHOLE
 from .choices import Choice
-
-# A residual must save this share over the chunk itself, to be worth needing the base.
-_MIN_GAIN = 0.02
 
 
 class EncodedChunk(NamedTuple):
@@ -61,37 +55,7 @@ class ArrayEncoder:
             values = values.copy()
         values_digest = digest(as_bytes(values))
         if base is not None and (not box or box[0].start < base.shape[0]):
-            old = _differing_region(base, box, values, values_digest)
-            if old is None:
-                return EncodedChunk(SAME, b"", 0, values_digest, values.nbytes)
-            kind, data = self._smaller_form(values, old)
+            kind, data = encode_against(base, box, values, values_digest, layout, level)
         else:
             kind, data = WHOLE, encode_chunk(layout.codec, level, values, layout.chunks)
         return EncodedChunk(kind, data, crc32c(data), values_digest, values.nbytes)
-
-    def _smaller_form(self, values: NDArray, old: NDArray) -> tuple[int, Bytes]:
-        """A sample only decides whether to try a residual. To be kept, it must beat the chunk's real size."""
-        (layout, level), dtype = self.plan.choice, self.array.dtype
-        difference, least = None, least_bytes(layout.codec, level, values, layout.chunks)
-        steps = residual.sample_steps(values, old, dtype)
-        if residual.may_beat(steps, least / values.nbytes):
-            difference = residual.encode(values, old, dtype)
-            if len(difference) < (1 - _MIN_GAIN) * least:
-                return RESIDUAL, difference
-        whole = encode_chunk(layout.codec, level, values, layout.chunks)
-        if difference is None and residual.may_beat(steps, len(whole) / values.nbytes):
-            difference = residual.encode(values, old, dtype)
-        if difference is not None and len(difference) < (1 - _MIN_GAIN) * len(whole):
-            return RESIDUAL, difference
-        return WHOLE, whole
-
-
-def _differing_region(base: Array, box: Box, values: NDArray, values_digest: bytes) -> NDArray | None:
-    """The base's values in `box`, or None if they are `values`."""
-    index = flat_index([span.start // step for span, step in zip(box, base.grid.chunks, strict=True)], base.grid.counts)
-    known = base.digest(index) if base.grid.count and base.grid.box(index) == box else None
-    if known == values_digest:
-        return None
-    old = np.empty_like(values)
-    fill_region(base, box, old)
-    return None if known is None and digest(as_bytes(old)) == values_digest else old

@@ -10,11 +10,12 @@ from ..errors import UsageError
 from ..forks import after_fork
 from ..reading.checkpoint import Checkpoint
 from ..reading.locations import is_location
+from ..state.live import LiveSource
+from ..state.snapshot import BufferPool
 from ..storage import places
 from .options import SaveOptions
 from .pending import PendingSave, SaveQueue
 from .session import SaveReport, Session
-from .snapshot import BufferPool
 from .target import Target
 
 _queue, _pool = SaveQueue(), BufferPool()
@@ -38,7 +39,9 @@ def save_async(state: Any, path: Target, metadata: Mapping[Any, Any] | None = No
     _queue.settle()
     session, buffers = Session(path, metadata, checked), _pool.take()
     try:
-        snapshot = buffers.capture(state, checked.threads, session.protect)
+        source = LiveSource(state)
+        session.protect(source)
+        snapshot = buffers.capture(source, checked.threads)
     except BaseException:
         session.close()
         raise

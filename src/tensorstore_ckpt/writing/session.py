@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import os
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
+from ..delta.base import Base
 from ..errors import storage_errors, warn
 from ..format.encodings import Kind, Packed
 from ..format.manifest import encode_manifest
@@ -23,12 +25,12 @@ from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers
 from ..progress import Progress
-from ..reading.live import LiveSource
+from ..reading.checkpoint import open_any
+from ..state.live import LiveSource
 from ..storage.places import with_options
 from . import small_tensors
 from .catalog import Catalog
 from .choices import Chooser
-from .delta import Base
 from .encoder import ArrayPlan
 from .guard import protect_source
 from .options import SaveOptions
@@ -101,7 +103,13 @@ class Session:
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
         wait_before_writing(self.path, options.base is not None)
-        self._base = None if options.base is None else Base(options.base, self.path, options.storage_options)
+        with contextlib.ExitStack() as opened:
+            self._base = None
+            if options.base is not None:
+                self._base = Base(
+                    opened.enter_context(open_any(options.base, "base", options.storage_options)), self.path
+                )
+            self._opened = opened.pop_all()
 
     def protect(self, source: LiveSource) -> None:
         """Refuse to replace a file that lazy tensors of the state need, unless the copy can stand in for it."""
@@ -194,9 +202,9 @@ class Session:
         )
 
     def save(self, state: Any) -> SaveReport:
-        """Write and commit a whole state, then close."""
+        """Write and commit a whole state or its snapshot, then close."""
         try:
-            source = LiveSource(state)
+            source = LiveSource.of(state)
             self.protect(source)
             plans = self.plan(source)
             self.begin(sum([plan.nbytes for plan in plans]))
@@ -223,8 +231,7 @@ class Session:
         finally:
             self._workers.close()
             self._progress.close()
-            if self._base:
-                self._base.close()
+            self._opened.close()
 
 
 def for_many_saves(options: SaveOptions) -> SaveOptions:

@@ -14,7 +14,7 @@ from ..format.tree import Keys, key_text
 from ..format.tree_json import TreeEncoder
 from ..lossy.rules import Rules
 from ..progress import ProgressArgument
-from ..reading.live import LiveSource, name_clash
+from ..state.live import LiveSource, name_clash
 from ..storage.places import StorageOptions
 from .options import SaveOptions
 from .session import SaveReport, Session, TensorPlan

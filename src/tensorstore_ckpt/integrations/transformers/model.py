@@ -13,16 +13,17 @@ from typing import Any
 import torch
 import transformers
 
+from ...arrays.source import Source, flattened
 from ...errors import CheckpointWarning, UnsupportedError, UsageError, damaged
 from ...foreign.model_files import FILES_KEY, pack_files, unpack_files, without_kernels
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
 from ...operations.convert import kept_metadata
-from ...reading.checkpoint import AnySource, Checkpoint, open
-from ...reading.live import LiveSource
+from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
+from ...reading.narrowing import narrowed
+from ...state.fit import FitReport, compare
 from ...storage.places import StorageOptions
-from ..fit import FitReport, compare
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _OWN_OPTIONS = ("state_dict", "ignore_mismatched_sizes", "output_loading_info", "trust_remote_code", "torch_dtype")
@@ -55,8 +56,8 @@ def from_pretrained(
             f"from_pretrained takes no {name}. Name the weights in the path, as in 'hf://org/model@revision/file'."
         )
     target = cast_target(dtype)
-    with open(path, "torch", base=base, storage_options=storage_options) as whole:
-        label = whole._source.label
+    with opened(path, base, storage_options=storage_options) as whole:
+        label = whole.label
         files = unpack_files(kept_metadata(whole), label)
         config = _saved_config(files, model_class, label) if config is None else _given_config(config)
         if getattr(config, "quantization_config", None):
@@ -67,7 +68,7 @@ def from_pretrained(
         model_class, config = _concrete_class(model_class, config)
         if _GENERATION_CONFIG in files and "generation_config" not in options:
             options["generation_config"] = _built(transformers.GenerationConfig, files, _GENERATION_CONFIG, label)
-        weights, saved_names = _weights(whole, prefix, mmap), list(whole)
+        weights, saved_names = _weights(whole, prefix, mmap), whole.names
     options["dtype"] = _exact_type(weights) if target is None else getattr(torch, target.name)
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     # transformers fills what is missing or misshapen with random values, and tells only those who ask.
@@ -108,11 +109,12 @@ def config_metadata(model: Any) -> dict[str, Any]:
     return {FILES_KEY: pack_files(files)}
 
 
-def _weights(whole: Checkpoint, prefix: str | None, mmap: bool) -> dict[str, Any]:
-    if prefix is None and isinstance(whole.tree, Mapping) and isinstance(whole.tree.get("model"), Mapping):
+def _weights(whole: Source, prefix: str | None, mmap: bool) -> dict[str, Any]:
+    tree = whole.tree()
+    if prefix is None and not whole.renamed and isinstance(tree, Mapping) and isinstance(tree.get("model"), Mapping):
         prefix = "model"
-    tensors = LiveSource(dict(open(whole, "torch", prefix=prefix)))
-    weights: dict[str, Any] = load(Checkpoint(tensors, "torch"), "torch", mmap=mmap)
+    flat = flattened(narrowed(whole, prefix))
+    weights: dict[str, Any] = load(Checkpoint(flat, "torch", owner=False), "torch", mmap=mmap)
     return weights
 
 

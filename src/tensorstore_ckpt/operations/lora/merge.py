@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from ...format.dtypes import NDArray
 from ...format.encodings import Kind
 from ...format.grid import Box
 from ...format.tree import TensorRef, rebuild
-from ...reading.checkpoint import AnySource, Checkpoint, open, open_any
+from ...frameworks.registry import framework_named
+from ...reading.checkpoint import AnySource, Checkpoint, open_any, opened
 from ...storage.text import decode_text
 from ..convert import kept_metadata
 from .config import LoraConfig, parse_config
@@ -71,11 +72,13 @@ class _MergedArray(Array):
 class _MergedSource(Source):
     format = "merged"
 
-    def __init__(self, base: Checkpoint, adapter: Checkpoint, config: LoraConfig) -> None:
-        self._owned = (base, adapter)
-        self._base, self._adapter_label = base._as_source(), adapter._source.label
-        self.label = f"{base._source.label} + {self._adapter_label}"
-        self.names = list(self._base.names)
+    def __init__(
+        self, base: Source, adapter: Source, config: LoraConfig, close: Callable[[], None] | None = None
+    ) -> None:
+        """Without `close` it owns both sources, as after it was sent to another process."""
+        self._base, self._adapter, self._close = base, adapter, close
+        self.label = f"{base.label} + {adapter.label}"
+        self.names, self.renamed = list(base.names), base.renamed
         self.reopen = (_MergedSource, (base, adapter, config))
         # Whole tensors from the adapter, by index. They break a tie, as PEFT's modules_to_save does.
         self._replaced: dict[int, TensorData] = {}
@@ -92,25 +95,23 @@ class _MergedSource(Source):
         self._check_hidden_head([to_base(name) for name in saved], config)
         self._add_updates({to_base(f"{module}.weight"): update for module, update in updates.items()}, config)
 
-    def _read_adapter(
-        self, adapter: Checkpoint, config: LoraConfig
-    ) -> tuple[dict[str, _Update], dict[str, TensorData]]:
+    def _read_adapter(self, adapter: Source, config: LoraConfig) -> tuple[dict[str, _Update], dict[str, TensorData]]:
         """The update of each module, and the whole tensors."""
         saved = {}
         factors: dict[tuple[str, bool], dict[str, Array]] = {}
-        for key, tensor in adapter.items():
+        for index, key in enumerate(adapter.names):
             name = key.removeprefix(_PEFT_PREFIX)
             if match := _FACTOR.fullmatch(name):
                 pair = factors.setdefault((match["module"], bool(match["embedding"])), {})
-                pair[match["linear"] or match["embedding"]] = tensor._data.dense()
+                pair[match["linear"] or match["embedding"]] = adapter.tensor(index).dense()
             elif "lora_" in name or name == key:
                 raise UnsupportedError(
-                    f"{self._adapter_label!r} has {key!r}, which is no part of a plain LoRA. Merge it with PEFT."
+                    f"{self._adapter.label!r} has {key!r}, which is no part of a plain LoRA. Merge it with PEFT."
                 )
             else:
-                saved[name] = tensor._data
+                saved[name] = adapter.tensor(index)
         if not factors:
-            raise UnsupportedError(f"{self._adapter_label!r} has no LoRA factors. Check how the adapter was saved.")
+            raise UnsupportedError(f"{self._adapter.label!r} has no LoRA factors. Check how the adapter was saved.")
         updates = {}
         for (module, embedding), pair in factors.items():
             if any(len(factor.shape) != 2 for factor in pair.values()):
@@ -119,7 +120,7 @@ class _MergedSource(Source):
                 )
             if len(pair) != 2 or not pair["A"].shape[0] == pair["B"].shape[1] == config.rank(module) > 0:
                 raise CorruptError(
-                    f"{self._adapter_label!r} lacks two factors of rank {config.rank(module)} for {module!r}. "
+                    f"{self._adapter.label!r} lacks two factors of rank {config.rank(module)} for {module!r}. "
                     f"Check that {ADAPTER_CONFIG} belongs to these weights."
                 )
             updates[module] = _Update(pair["A"], pair["B"], config.scale(module), embedding)
@@ -176,7 +177,7 @@ class _MergedSource(Source):
             if data is None or data.dtype.kind != "float" or data.shape not in (update.shape, update.shape[::-1]):
                 found = "no such tensor" if data is None else f"{data.dtype.name} {data.shape}"
                 raise BaseMismatchError(
-                    f"{self._adapter_label!r} updates {name!r} by a matrix of {update.shape}, but {self._base.label!r} "
+                    f"{self._adapter.label!r} updates {name!r} by a matrix of {update.shape}, but {self._base.label!r} "
                     f"has {found}. Pass the model that the adapter was trained on."
                 )
         linear = {name: update for name, update in updates.items() if not update.embedding}
@@ -218,21 +219,20 @@ class _MergedSource(Source):
         return rebuild(tree, [*tree.items(), *added.items()])
 
     def metadata(self) -> dict[Any, Any]:
-        return kept_metadata(self._owned[0])
+        return kept_metadata(self._base)
 
     def left_out(self, kept: Collection[str]) -> list[str]:
-        base, adapter = self._owned
-        return base._source.left_out(kept) + adapter._source.left_out([ADAPTER_CONFIG])
+        return self._base.left_out(kept) + self._adapter.left_out([ADAPTER_CONFIG])
 
     def stored_bytes(self) -> int:
-        return sum(checkpoint._source.stored_bytes() for checkpoint in self._owned)
+        return self._base.stored_bytes() + self._adapter.stored_bytes()
 
     def paths(self) -> set[str]:
-        return {path for checkpoint in self._owned for path in checkpoint._source.paths()}
+        return self._base.paths() | self._adapter.paths()
 
     def close(self) -> None:
-        for checkpoint in self._owned:
-            checkpoint.close()
+        for close in [self._close] if self._close else [self._base.close, self._adapter.close]:
+            close()
 
 
 def _unwrapped(name: str) -> str:
@@ -245,16 +245,19 @@ def merge_lora(base: Any, adapter: AnySource, *, framework: str | None = "numpy"
     `base` is any source or a state in memory. `adapter` is an adapter's folder, or a checkpoint converted from one.
     Pass the result to `convert` or `save` to merge as a stream, or to `load`.
     """
-    with contextlib.ExitStack() as on_error:
-        factors = on_error.enter_context(open(adapter, framework))
-        weights = on_error.enter_context(open_any(base, "base"))
-        merged = Checkpoint(_MergedSource(weights, factors, _config_of(factors)), framework)
-        on_error.pop_all()
-    return merged
+    if framework is not None:
+        framework_named(framework)
+    sources = contextlib.ExitStack()
+    try:
+        factors, weights = sources.enter_context(opened(adapter)), sources.enter_context(open_any(base, "base"))
+        return Checkpoint(_MergedSource(weights, factors, _config_of(factors), sources.close), framework)
+    except BaseException:
+        sources.close()
+        raise
 
 
-def _config_of(adapter: Checkpoint) -> LoraConfig:
-    label = adapter._source.label
+def _config_of(adapter: Source) -> LoraConfig:
+    label = adapter.label
     files = unpack_files(kept_metadata(adapter), label)
     if ADAPTER_CONFIG not in files:
         raise MissingFileError(f"{label!r} comes with no {ADAPTER_CONFIG}. Pass the adapter's whole folder.")

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping
 
 from ...arrays.source import Source
 from ...errors import BaseMismatchError, UnsupportedError
 from ...format.grid import Shape
+from ...state.matching import NameMatcher, PrefixChange
 
 
 def name_mapping(weights: Collection[str], base: Source) -> Callable[[str], str]:
     """From the adapter's names to the base's. All differ by one prefix: the one that finds the most of `weights`."""
 
-    def mapping(cut: str, added: str) -> Callable[[str], str]:
-        return lambda name: added + name.removeprefix(cut)
-
     # A head may lie outside the prefix, or be absent, so the deepest name is the one to go by.
     deepest = max(weights, key=lambda name: name.count("."), default="")
-    prefixes = [("", ""), *((deepest[: dot.end()], "") for dot in re.finditer(r"\.(?=.*\.)", deepest))]
-    prefixes += [("", name[: -len(deepest)]) for name in base.names if name.endswith((f"/{deepest}", f".{deepest}"))]
-    found = {pair: sum(mapping(*pair)(name) in base.indexes for name in weights) for pair in prefixes}
-    best = [pair for pair, count in found.items() if count == max(found.values())]
-    if len(best) > 1 and ("", "") not in best:
-        fits = [mapping(*pair)(deepest) for pair in best[:5]]
+    changes = [change for change in NameMatcher(base.names).prefix_changes([deepest]) if "." in change(deepest)]
+    found = {change: sum(change(name) in base.indexes for name in weights) for change in (PrefixChange(), *changes)}
+    best = [change for change, count in found.items() if count == max(found.values())]
+    if len(best) > 1 and PrefixChange() not in best:
+        fits = [change(deepest) for change in best[:5]]
         raise BaseMismatchError(f"{deepest!r} fits each of {fits}. Open the base with prefix=.")
-    return mapping(*best[0])
+    return best[0]
 
 
 def square_is_transposed(weight: str, known: Mapping[str, bool], flag: bool, shapes: Mapping[str, Shape]) -> bool:

@@ -15,16 +15,10 @@ from ..arrays.tensor_data import TensorData
 from ..format.dtypes import NDArray
 from ..frameworks.registry import framework_named
 from ..parallel import Workers
-from ..reading.checkpoint import Checkpoint
-from ..reading.live import LiveSource
+from .live import LiveSource
 
 # Large enough to be worth a thread, and small enough to share one embedding among several.
 _PIECE_BYTES = 8 << 20
-
-
-class _Snapshot(LiveSource):
-    def replace_tensors(self, copies: list[TensorData]) -> None:
-        self._tensors, self.owners = [*copies], []
 
 
 class Buffers:
@@ -33,12 +27,8 @@ class Buffers:
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Any] = {}
 
-    def capture(
-        self, state: Any, threads: int | None, check: Callable[[LiveSource], None] = lambda source: None
-    ) -> Checkpoint:
-        """`check` may refuse the state before it is copied."""
-        source = _Snapshot(state)
-        check(source)
+    def capture(self, state: Any, threads: int | None) -> LiveSource:
+        source = LiveSource.of(state)
         tensors = [source.tensor(index) for index in range(len(source.names))]
         firsts: dict[Hashable, int] = {}
         for index, data in enumerate(tensors):
@@ -69,13 +59,13 @@ class Buffers:
             for device in devices:
                 sys.modules["torch"].cuda.synchronize(device)
         originals = [firsts[data.identity or index] for index, data in enumerate(tensors)]
-        source.replace_tensors(
+        source.detach(
             [
                 TensorData(data.kind, copies[first], ("copy", first))
                 for data, first in zip(tensors, originals, strict=True)
             ]
         )
-        return Checkpoint(source, None)
+        return source
 
     def _copy_from_gpu(self, key: Hashable, tensor: Any) -> tuple[Array, ...]:
         """Starts the copy. It is complete once the device is synchronized."""

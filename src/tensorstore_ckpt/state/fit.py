@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..format.grid import Shape
+from .matching import NameMatcher
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,14 @@ def compare(
     prefix = submodule = None
     if missing:
         matching = len(wanted.keys() & saved.keys())
-        prefix = _best_start(all_saved, wanted, matching)
-        submodule = _best_start(wanted, saved, matching) or None
+        matcher = NameMatcher(wanted)
+        cuts = {change.cut: count for change, count in matcher.prefix_changes(all_saved).items() if not change.added}
+        additions = {change.added: count for change, count in matcher.prefix_changes(saved).items() if change.added}
+        prefix, submodule = _best(cuts, matching), _best(additions, matching)
     return FitReport(missing, tuple(name for name in saved if name not in wanted), misshapen, prefix, submodule)
 
 
-def _best_start(names: Iterable[str], endings: Collection[str], to_beat: int) -> str | None:
-    """The start, less its separator, whose removal turns most `names` into `endings`."""
-    starts = Counter(
-        name[: max(0, cut - 1)]
-        for name in names
-        for cut in range(len(name))
-        if (cut == 0 or name[cut - 1] in "/.") and name[cut:] in endings
-    )
-    return next((start for start, count in starts.most_common(1) if count > to_beat), None)
+def _best(starts: Mapping[str, int], to_beat: int) -> str | None:
+    """Less its separator."""
+    start = max(starts, key=starts.__getitem__, default="")
+    return start[:-1] if starts.get(start, 0) > to_beat else None

@@ -5,45 +5,36 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..arrays.array import Array, MemoryArray
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
-from ..delta.link import arrays_align
 from ..errors import UsageError
 from ..foreign import hub
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..format.paths import is_path_hint
-from ..reading.checkpoint import open_any
-from ..reading.sharded_source import OwnSource
-from ..state.matching import Counterparts
+from ..state.matching import NameMatcher
 from ..storage import places
-from ..storage.urls import BUCKET_SCHEMES, StorageOptions, Url
+from ..storage.urls import BUCKET_SCHEMES, Url
+from .link import arrays_align
 
 # A delta that takes less than this share of its bytes from the base is probably a mistake.
 _LITTLE = 0.1
 
 
 class Base:
-    def __init__(self, argument: Any, target: str | None, storage_options: StorageOptions) -> None:
+    def __init__(self, source: Source, target: str | None) -> None:
         """`target` is the real path that will be written, or None for a file object."""
-        self._checkpoint = open_any(argument, "base", storage_options)
-        self._source, self._target = self._checkpoint._source, target
         # Tensors are matched by the names that `prefix` and `rename` give, and recorded by those in the file.
-        self._shown = self._checkpoint._as_source()
-        self._counterparts = Counterparts(self._shown)
+        self._shown, self._source, self._target = source, source.whole, target
+        self._matcher = NameMatcher(source.names)
         # For each reason why tensors had no counterpart, their bytes and an example.
         self._unmatched: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        try:
-            self._check_chain(target)
-        except BaseException:
-            self.close()
-            raise
+        self._check_chain(target)
         self.reference = BaseReference(self._source.id, _hint(self._source.address, target))
 
     def _check_chain(self, target: str | None) -> None:
@@ -75,7 +66,7 @@ class Base:
             same_encoding = type(old.kind.encoding) is type(data.kind.encoding) and old.dtype is data.dtype
             return same_encoding and all(map(arrays_align, old.arrays, data.arrays))
 
-        index = self._counterparts.find(names, fits)
+        index = self._matcher.find(names, fits, self._shown.identity)
         if index is None:
             self._note_unmatched(names, data)
             return None
@@ -85,10 +76,10 @@ class Base:
                 f"{names[0]!r} shares its memory with the base, so the base has changed along with it. "
                 "A state_dict() is no copy: clone its tensors, or pass the path of a saved checkpoint as base=."
             )
-        return self._source.names[self._checkpoint[self._shown.names[index]]._index], old.arrays
+        return self._source.names[self._shown.index_in_whole(index)], old.arrays
 
     def _note_unmatched(self, names: Sequence[str], data: TensorData) -> None:
-        index = self._counterparts.find(names, lambda index: True)
+        index = self._matcher.find(names, lambda index: True, self._shown.identity)
         if index is None:
             reason = "the names differ"
             example = f"the base has no {names[0]!r}, but names such as {self._shown.names[:2]}; see open(rename=)"
@@ -128,9 +119,6 @@ class Base:
         outcome = f"Only {used_bytes / raw_bytes:.1%} of the bytes" if used_bytes else "Saved in full, since no bytes"
         return [f"{outcome} could use the base {self._source.label!r}. Most likely {cause}"]
 
-    def close(self) -> None:
-        self._checkpoint.close()
-
 
 def _holds_data(target: str) -> bool:
     if isinstance(target, Url) or not os.path.exists(target):
@@ -166,5 +154,4 @@ def _share_memory(old: TensorData, new: TensorData) -> bool:
 
 
 def _rests_on_memory(source: Source) -> bool:
-    link = source.link if isinstance(source, OwnSource) else None
-    return source.address is None or (link is not None and _rests_on_memory(link.source))
+    return source.address is None or (source.base is not None and _rests_on_memory(source.base))

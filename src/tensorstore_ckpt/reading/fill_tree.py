@@ -1,17 +1,17 @@
-"""Loading in place: which saved value goes where in a rank's own state."""
+"""Fills a nested state in place: which saved value goes where, in one process or on one rank."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Set
+from collections.abc import Callable, Mapping, MutableMapping, Set
 from functools import partial
 from typing import Any
 
 from ..arrays.joined import JoinedArray
-from ..arrays.tensor_data import TensorData, same_values
-from ..errors import CheckpointError, MissingNameError, UnsupportedError, UsageError, suggestion
+from ..arrays.source import Source
+from ..errors import MissingNameError, UnsupportedError, UsageError, suggestion, warn
 from ..format.checksums import digest
-from ..format.grid import Box, whole_box
+from ..format.grid import whole_box
 from ..format.paths import name_bytes
 from ..format.tree import (
     Keys,
@@ -22,31 +22,29 @@ from ..format.tree import (
     leaves,
     location,
     rebuild,
+    ref_indexes,
     replace_refs,
-    tensor_refs,
 )
 from ..frameworks.base import Framework
-from ..frameworks.registry import framework_of
-from ..reading.checkpoint import Checkpoint
-from ..reading.engine import Request, read_tensors
-from ..reading.template import restore
-from ..reading.tensor import recipe_for
-from .blocks import blocks_of, is_distributed
-from .box_reads import Fill, fill_all
+from ..frameworks.registry import framework_named, framework_of
+from ..frameworks.torch_distributed import blocks_of, is_distributed
+from ..state.matching import NameMatcher
+from .engine import read_tensors, request_for
+from .fill import UNCHANGED, Fill, FillPlan
+from .template import restore
 
-_UNCHANGED = "Nothing was changed."
 # Of models, optimizers, schedulers and random generators.
 _STATE_ATTRIBUTES = ("load_state_dict", "set_state", "setstate", "bit_generator")
 
 
-class Filling:
+class TreeFill:
     """Checks a template against a checkpoint when it is made, and changes nothing until `run`."""
 
-    def __init__(self, template: Any, checkpoint: Checkpoint, strict: bool, ranks: int) -> None:
-        self._checkpoint, self._source, self._strict, self._ranks = checkpoint, checkpoint._source, strict, ranks
+    def __init__(self, template: Any, source: Source, strict: bool, ranks: int) -> None:
+        self._source, self._strict, self._ranks = source, strict, ranks
         _refuse_stateful(template)
         self._has_shards = any(map(is_distributed, _tensors(template)))
-        self._fills: dict[Hashable, Fill] = {}
+        self._plan = FillPlan()
         # Tensors that the template has no memory for, by their index in the source.
         self._made: dict[int, Any] = {}
         self._met: dict[int, Any] = {}
@@ -55,7 +53,7 @@ class Filling:
         # The places of the template's own entries that could be added to another rank's.
         self.claims: set[bytes] = set()
         self._claimed: Set[bytes] = set()
-        self._finish = self._match(template, checkpoint._refs(), ())
+        self._finish = self._match(template, source.tree(), ())
 
     def _match(self, template: Any, saved: Any, keys: Keys) -> Callable[[], Any]:
         """Returns what gives the template's new value, once the tensors have been read."""
@@ -69,7 +67,7 @@ class Filling:
             return self._match_mapping(template, saved, keys)
         if not _tensors(template):
             holder = None if met else template
-            if _refs(saved) or type(template) in (list, tuple) or isinstance(template, Mapping):
+            if ref_indexes(saved) or type(template) in (list, tuple) or isinstance(template, Mapping):
                 take = self._take(saved, keys)
                 return lambda: _adopt(holder, take())
             typed = restore(template, saved, lambda keys, ref, leaf: ref, keys)  # A dataclass or an enum stays one.
@@ -85,6 +83,9 @@ class Filling:
         return partial(_rebuilt, template, parts)
 
     def _match_mapping(self, template: MutableMapping[Any, Any], saved: Any, keys: Keys) -> Callable[[], Any]:
+        if all(isinstance(key, str) for key in (*template, *saved)) and template.keys() - saved.keys():
+            names = NameMatcher(template).rewrapped(saved)
+            saved = {names[key]: value for key, value in saved.items()}
         parts, stepless = [], _parameters_without_state(template, saved)
         for key, child in template.items():
             if key in saved:
@@ -92,7 +93,7 @@ class Filling:
             elif self._strict:
                 raise self._missing((*keys, key), saved)
         # The caller may leave tensors out, but an empty mapping asks for all that was saved in it.
-        beside = [key for key in saved if keys and key not in template and not (template and _refs(saved[key]))]
+        beside = [key for key in saved if keys and key not in template and not (template and ref_indexes(saved[key]))]
         added = [(key, self._take(saved[key], (*keys, key))) for key in beside]
         if keys and self._ranks > 1:
             self.claims.update(_claim(keys, key) for key in template if not isinstance(saved.get(key), TensorRef))
@@ -110,11 +111,11 @@ class Filling:
 
     def _take(self, saved: Any, keys: Keys) -> Callable[[], Any]:
         """What was saved, where the template has no tensor. Any tensors in it are read whole."""
-        for index in _refs(saved):
+        for index in ref_indexes(saved):
             if self._has_shards or (self._ranks > 1 and isinstance(self._source.tensor(index).arrays[0], JoinedArray)):
                 raise UsageError(
                     f"Tensors were saved at {location('state', keys)}, but the state has none there to say how they "
-                    f"are sharded. {_UNCHANGED} Put tensors of the saved shapes there. "
+                    f"are sharded. {UNCHANGED} Put tensors of the saved shapes there. "
                     "An optimizer that has not stepped has no moments yet: take its state "
                     "with torch.distributed.checkpoint.state_dict.get_state_dict, which makes them."
                 )
@@ -141,48 +142,41 @@ class Filling:
             if shape != data.shape:
                 raise self._misfit(keys, f"has the shape {shape}, but {data.shape} was saved")
             for box, view in views:
-                self._add(Fill(data, box, view, framework), keys)
+                self._add(Fill.of(location("state", keys), data, view, box), keys)
         except UnsupportedError as error:
-            raise UnsupportedError(f"Cannot load {location('state', keys)} in place: {error} {_UNCHANGED}") from None
+            raise UnsupportedError(f"Cannot load {location('state', keys)} in place: {error} {UNCHANGED}") from None
         return lambda: template
 
     def _add(self, fill: Fill, keys: Keys) -> None:
-        live, saved = fill.framework.capture(fill.target), fill.saved.dtype
-        fill.framework.writable(fill.target)
-        casts = fill.framework.name == "torch" and live.dtype.kind == saved.kind == "float"
-        if live.dtype is not saved and not casts:
-            raise self._misfit(keys, f"is {live.dtype.name}, but {saved.name} was saved")
-        fill.framework.dtype(saved)
-        earlier = self._fills.setdefault(live.identity or (keys, len(self._fills)), fill)
-        if earlier is not fill and not (earlier.box == fill.box and _same_in(earlier.saved, fill.saved, fill.box)):
-            raise self._misfit(keys, "shares its memory with another tensor, but was saved with other values")
+        if not fill.type_fits():
+            raise self._misfit(keys, f"is {fill.live.dtype.name}, but {fill.saved.dtype.name} was saved")
+        if earlier := self._plan.add(fill):
+            raise self._misfit(keys, f"shares its memory with {earlier.name}, but was saved with other values")
 
     def _missing(self, keys: Keys, saved: Mapping[Any, Any]) -> MissingNameError:
         hint = suggestion(str(keys[-1]), map(str, saved), f"It has {list(saved)[:10]} there.")
         return MissingNameError(
-            f"{self._source.label!r} has no {location('state', keys)}. {hint} {_UNCHANGED} "
+            f"{self._source.label!r} has no {location('state', keys)}. {hint} {UNCHANGED} "
             "Leave the key out, or pass strict=False to keep its value."
         )
 
     def _misfit(self, keys: Keys, cause: str) -> UsageError:
         return UsageError(
-            f"{self._source.label!r} does not fit: {location('state', keys)} {cause}. {_UNCHANGED} "
+            f"{self._source.label!r} does not fit: {location('state', keys)} {cause}. {UNCHANGED} "
             "Build the state as it was when it was saved."
         )
 
     def run(self, threads: int | None, claimed: Set[bytes]) -> Any:
         """The template, filled in. Its mutable branches stay the same objects. `claimed` has the others' `claims`."""
         self._claimed = claimed
-        tensors = [self._checkpoint._tensor(index, self._source.names[index]) for index in self._made]
-        requests = [Request(t.name, recipe_for(t.name, t._data, t._framework, None)) for t in tensors]
+        tensors = {self._source.names[index]: self._source.tensor(index) for index in self._made}
+        requests = [request_for(name, data, framework_named(data.kind.framework)) for name, data in tensors.items()]
         values = [value for _, value in read_tensors(requests, threads, None, "Loading")]
         self._made = dict(zip(self._made, values, strict=True))
-        try:
-            fill_all(list(self._fills.values()), threads)
-        except CheckpointError as error:
-            error.add_note("The state is partly overwritten. Load another checkpoint into it before you use it.")
-            raise
-        return self._finish()
+        self._plan.run(threads)
+        state = self._finish()
+        warn(self._plan.warnings, stacklevel=2)
+        return state
 
 
 def _refuse_stateful(template: Any) -> None:
@@ -190,17 +184,13 @@ def _refuse_stateful(template: Any) -> None:
     for keys, value in leaves(template):
         if any(hasattr(value, name) for name in _STATE_ATTRIBUTES):
             raise UsageError(
-                f"{location('state', keys)} is a {type(value).__name__}, which cannot be filled in place. {_UNCHANGED} "
+                f"{location('state', keys)} is a {type(value).__name__}, which cannot be filled in place. {UNCHANGED} "
                 "Put its state there, such as its state_dict(), and give that back to it after the load."
             )
 
 
 def _tensors(tree: Any) -> list[Any]:
-    return [tree] if framework_of(tree) else [t for _, child in children(tree) or () for t in _tensors(child)]
-
-
-def _refs(tree: Any) -> list[int]:
-    return [ref.index for _, ref in tensor_refs(tree)]
+    return [leaf for _, leaf in leaves(tree) if framework_of(leaf)]
 
 
 def _claim(keys: Keys, key: Any) -> bytes:
@@ -240,9 +230,3 @@ def _parameters_without_state(template: Mapping[Any, Any], saved: Mapping[Any, A
         return []
     parameters = [key for group in groups if isinstance(group, Mapping) for key in group.get("params", ())]
     return [key for key in parameters if isinstance(key, str | int) and key in before and key not in state]
-
-
-def _same_in(first: TensorData, second: TensorData, box: Box) -> bool:
-    if box == whole_box(first.shape) or (first.identity is not None and first.identity == second.identity):
-        return same_values(first, second)
-    return first.dtype is second.dtype and first.dense().values(box).tobytes() == second.dense().values(box).tobytes()

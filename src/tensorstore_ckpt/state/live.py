@@ -7,16 +7,35 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.source import Source
+from ..arrays.source import LazyTensor, Source, lazy_data, lazy_source
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import NDArray
+from ..format.grid import Shape
 from ..format.limits import MAX_AXES, within_limits
 from ..format.tree import Keys, location, tensor_name
 from ..format.tree_json import TreeEncoder, decode_tree, encoded
 from ..frameworks.numpy_arrays import array_identity, is_ordinary
 from ..frameworks.registry import framework_named, framework_of
-from .tensor import Tensor
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, LazyTensor | TensorData) or framework_of(value) is not None
+
+
+def describe_tensor(value: Any) -> TensorData:
+    """Of a value for which `is_tensor` holds. An `UnsupportedError` has the cause, and the caller adds the place."""
+    if isinstance(value, LazyTensor):
+        return lazy_data(value)
+    framework = framework_of(value)
+    data: TensorData = framework.capture(value) if framework else value
+    check_limits(data.shape if data.kind.encoding else data.arrays[0].grid.shape)
+    return data
+
+
+def check_limits(shape: Shape) -> None:
+    if not within_limits(shape):
+        raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
 
 
 class LiveSource(Source):
@@ -37,18 +56,19 @@ class LiveSource(Source):
         self.owners: list[Any] = []
         self.node = TreeEncoder(root, self._find_tensor).encode(state, keys)
 
+    @staticmethod
+    def of(state: Any) -> LiveSource:
+        """For a state that may have been described already."""
+        return state if isinstance(state, LiveSource) else LiveSource(state)
+
     def _find_tensor(self, keys: Keys, value: Any) -> int | None:
         if is_ordinary(value):
             data = None
-        elif framework := framework_of(value):
+        elif is_tensor(value):
             try:
-                data = framework.capture(value)
-                if not within_limits(data.shape if data.kind.encoding else data.arrays[0].grid.shape):
-                    raise UnsupportedError(f"it has over {MAX_AXES} axes or 2**53 elements. Reshape it.")
+                data = describe_tensor(value)
             except UnsupportedError as error:
                 raise UnsupportedError(f"Cannot store {location(self._root, keys)}: {error}") from None
-        elif isinstance(value, Tensor):
-            data = value._data
         else:
             return None
         name = tensor_name(keys)
@@ -65,6 +85,10 @@ class LiveSource(Source):
         if data is None:
             data = self._tensors[index] = framework_named("numpy").capture(self.owners[index])
         return data
+
+    def detach(self, copies: list[TensorData]) -> None:
+        """Let go of the state's own tensors, in favour of these copies."""
+        self._tensors, self.owners = [*copies], []
 
     def ordinary_array(self, index: int) -> NDArray | None:
         return self.owners[index] if self._tensors[index] is None else None
@@ -91,7 +115,7 @@ class LiveSource(Source):
         return max((source.depth() for source in self.lazy_sources()), default=0)
 
     def lazy_sources(self) -> set[Source]:
-        return {owner._source for owner in self.owners if type(owner) is Tensor}
+        return {lazy_source(owner) for owner in self.owners if isinstance(owner, LazyTensor)}
 
     def close(self) -> None:
         pass

@@ -1,0 +1,50 @@
+"""One chunk against its base: the same, a residual, or whole."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..arrays.array import Array, fill_region
+from ..codecs.chunk import encode_chunk, least_bytes
+from ..codecs.residual import RESIDUAL_CODECS
+from ..format.checksums import Bytes, digest
+from ..format.dtypes import DTYPES, NDArray, as_bytes
+from ..format.grid import Box, flat_index
+from ..format.layout import Layout
+from ..format.table import RESIDUAL, SAME, WHOLE
+
+# A residual must save this share over the chunk itself, to be worth needing the base.
+_MIN_GAIN = 0.02
+
+
+def encode_against(
+    base: Array, box: Box, values: NDArray, values_digest: bytes, layout: Layout, level: int
+) -> tuple[int, Bytes]:
+    """The kind of chunk, and its bytes. A sample only decides whether a residual is tried."""
+    old = _differing_region(base, box, values, values_digest)
+    if old is None:
+        return SAME, b""
+    residual, dtype = RESIDUAL_CODECS[layout.as_blob().residual], DTYPES[layout.dtype]
+    difference, least = None, least_bytes(layout.codec, level, values, layout.chunks)
+    steps = residual.sample_steps(values, old, dtype)
+    if residual.may_beat(steps, least / values.nbytes):
+        difference = residual.encode(values, old, dtype)
+        if len(difference) < (1 - _MIN_GAIN) * least:
+            return RESIDUAL, difference
+    whole = encode_chunk(layout.codec, level, values, layout.chunks)
+    if difference is None and residual.may_beat(steps, len(whole) / values.nbytes):
+        difference = residual.encode(values, old, dtype)
+    if difference is not None and len(difference) < (1 - _MIN_GAIN) * len(whole):
+        return RESIDUAL, difference
+    return WHOLE, whole
+
+
+def _differing_region(base: Array, box: Box, values: NDArray, values_digest: bytes) -> NDArray | None:
+    """The base's values in `box`, or None if they are `values`."""
+    index = flat_index([span.start // step for span, step in zip(box, base.grid.chunks, strict=True)], base.grid.counts)
+    known = base.digest(index) if base.grid.count and base.grid.box(index) == box else None
+    if known == values_digest:
+        return None
+    old = np.empty_like(values)
+    fill_region(base, box, old)
+    return None if known is None and digest(as_bytes(old)) == values_digest else old

@@ -1,0 +1,200 @@
+"""The one way to fill live tensors in place: a plan that changes nothing, and then the writes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays.allocation import allocate
+from ..arrays.array import Array, part
+from ..arrays.tensor_data import TensorData, same_values
+from ..errors import CheckpointError, UnsupportedError
+from ..format.dtypes import NDArray
+from ..format.grid import Box, box_shape, intersect, relative, whole_box
+from ..frameworks.base import Framework
+from ..frameworks.registry import framework_of
+from ..lossy.source import NEGLIGIBLE_UNDERFLOW
+from ..parallel import Task, Workers
+from .engine import reading_ahead
+
+UNCHANGED = "Nothing was changed."
+_AHEAD_BYTES = 64 << 20
+
+
+@dataclass(eq=False)
+class Fill:
+    """A box of a saved tensor, and the live tensor that takes it."""
+
+    # What messages call it.
+    name: str
+    saved: TensorData
+    box: Box
+    target: Any
+    framework: Framework
+    live: TensorData
+    # False if the target has these values already, or gets them in another way.
+    writes: bool = True
+
+    @classmethod
+    def of(cls, name: str, saved: TensorData, target: Any, box: Box | None = None, writes: bool = True) -> Fill:
+        """An `UnsupportedError` says why the target cannot be written, and the caller adds which it is."""
+        framework = framework_of(target)
+        if framework is None:
+            raise UnsupportedError("it is no live tensor. Load new ones instead.")
+        if writes:
+            framework.writable(target)
+            framework.dtype(saved.dtype)
+        box = whole_box(saved.shape) if box is None else box
+        return cls(name, saved, box, target, framework, framework.capture(target), writes)
+
+    def type_fits(self) -> bool:
+        """torch casts, as its `load_state_dict` does, but must drop no fraction and no imaginary part."""
+        saved, live = self.saved.dtype, self.live.dtype
+        if saved is live or self.framework.name != "torch":
+            return saved is live
+        if saved.kind == "float" and live.kind not in ("float", "complex"):
+            values = self.saved.dense().values(self.box).view(saved.numpy).astype(np.float64)
+            return bool(np.all(values == np.trunc(values)))
+        return saved.kind != "complex" or live.kind == "complex"
+
+    def agrees_with(self, other: Fill) -> bool:
+        first, second = self.saved, other.saved
+        if self.box != other.box:
+            return False
+        if self.box == whole_box(first.shape) or (first.identity is not None and first.identity == second.identity):
+            return same_values(first, second)
+        values = (data.dense().values(self.box).tobytes() for data in (first, second))
+        return first.dtype is second.dtype and next(values) == next(values)
+
+
+class FillPlan:
+    def __init__(self) -> None:
+        self._by_memory: dict[Hashable, Fill] = {}
+        self.warnings: list[str] = []
+
+    @property
+    def fills(self) -> list[Fill]:
+        """One for each distinct live tensor."""
+        return list(self._by_memory.values())
+
+    def add(self, fill: Fill) -> Fill | None:
+        """Returns the earlier fill that gives a tied tensor other values, if there is one. The later then counts."""
+        memory = fill.live.identity or len(self._by_memory)
+        earlier = self._by_memory.setdefault(memory, fill)
+        if earlier is fill or earlier.agrees_with(fill):
+            return None
+        self._by_memory[memory] = fill
+        return earlier
+
+    def overlaps(self) -> Iterator[tuple[Fill, Fill]]:
+        """Tensors with elements in the same memory, of which one is written. They may be one, if it is expanded."""
+        footprints = {f: found for f in self.fills if (found := f.framework.footprint(f.target)) is not None}
+        reaching: list[tuple[int, Fill]] = []
+        for (start, stop), fill in sorted(((_bounds(at), fill) for fill, at in footprints.items()), key=lambda e: e[0]):
+            if fill.writes and _overlaps_itself(footprints[fill]):
+                yield fill, fill
+            reaching = [(end, other) for end, other in reaching if end > start]
+            for _, other in reaching:
+                if (fill.writes or other.writes) and np.shares_memory(footprints[fill], footprints[other]):
+                    yield other, fill
+            reaching.append((stop, fill))
+
+    def run(self, threads: int | None = None) -> None:
+        """Tensors that overlap are written last, one after another, and then compared with what was saved."""
+        pairs = list(self.overlaps())
+        shared = {fill for pair in pairs for fill in pair}
+        try:
+            self.write([fill for fill in self.fills if fill not in shared], threads)
+            wanted = {fill: self._write_twice(fill, threads) for fill in self.fills if fill in shared}
+        except CheckpointError as error:
+            error.add_note("The tensors are partly overwritten. Load another checkpoint into them before you use them.")
+            raise
+        lost = {fill for fill, copy in wanted.items() if not same_values(fill.live, copy.live)}
+        self.warnings += [conflict(first.name, second.name) for first, second in pairs if lost & {first, second}]
+
+    def _write_twice(self, fill: Fill, threads: int | None) -> Fill:
+        """Into its target, and into a tensor of its own, which it returns."""
+        own = fill.framework.wrap(allocate(fill.live.shape, fill.live.dtype), fill.live.dtype)
+        copy = Fill.of(fill.name, fill.saved, own, fill.box)
+        self.write([fill], 1)
+        FillPlan().write([copy], threads)
+        return copy
+
+    def write(self, fills: Iterable[Fill], threads: int | None) -> None:
+        """Straight into each tensor's memory where it can. Otherwise through a copy, a few tensors at a time."""
+        fills = [fill for fill in fills if fill.writes]
+        running: deque[tuple[Fill, NDArray, list[Task[None]]]] = deque()
+        ahead = 0
+
+        def finish_oldest() -> int:
+            fill, values, tasks = running.popleft()
+            for task in tasks:
+                task.result()
+            fill.framework.assign(fill.target, values, fill.saved.dtype)
+            if fill.saved.dtype is not fill.live.dtype:
+                self.note_cast(fill.name, fill.framework.wrap(values, fill.saved.dtype), fill.target)
+            return values.nbytes
+
+        fetching = reading_ahead((fill.saved.dense(), fill.box) for fill in fills)
+        with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
+            for fill in fills:
+                array, values = fill.saved.dense().resident(), fill.framework.writable(fill.target)
+                while running and ahead + array.nbytes > _AHEAD_BYTES:
+                    ahead -= finish_oldest()
+                if values is None or fill.live.dtype is not array.dtype:
+                    values = allocate(box_shape(fill.box), array.dtype)
+                running.append((fill, values, _start(array, fill.box, values, workers)))
+                ahead += values.nbytes
+            while running:
+                finish_oldest()
+
+    def note_cast(self, name: str, values: Any, target: Any) -> None:
+        """Warn if the torch tensor `target` has too narrow a range for the `values` that it has taken."""
+        from ..frameworks.torch_tensors import overflows, underflowed_fraction
+
+        if overflows(values, target):
+            self.warnings.append(f"Some values of {name} overflow the tensor's {target.dtype}. Give it a wider type.")
+        if (fraction := underflowed_fraction(values, target)) > NEGLIGIBLE_UNDERFLOW:
+            self.warnings.append(
+                f"{fraction:.0%} of the nonzero values of {name} underflow the tensor's {target.dtype}, and became "
+                "zero. Give it a type with a wider range."
+            )
+
+
+def conflict(first: str, second: str) -> str:
+    if first == second:
+        return f"Elements of {first} share their memory, but were saved with different values. Only the last is kept."
+    return (
+        f"{first} and {second} share their memory, but were saved with different values there. Only one has its saved "
+        "values. Give each memory of its own."
+    )
+
+
+def _start(array: Array, box: Box, out: NDArray, workers: Workers) -> list[Task[None]]:
+    tasks = []
+    for index in array.grid.overlapping(box):
+        common = intersect(box, array.grid.box(index))
+        job = partial(array.read_box, common, part(out, relative(common, box)))
+        tasks.append(workers.submit(job, array.chunk_bytes))
+    return tasks
+
+
+def _overlaps_itself(footprint: NDArray) -> bool:
+    extent = footprint.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(footprint.strides, footprint.shape, strict=True) if n > 1):
+        if stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False
+
+
+def _bounds(footprint: NDArray) -> tuple[int, int]:
+    """NumPy's `byte_bounds`, which has another home in each major release."""
+    reaches = [stride * (length - 1) for stride, length in zip(footprint.strides, footprint.shape, strict=True)]
+    below, above = sum(min(0, reach) for reach in reaches), sum(max(0, reach) for reach in reaches)
+    return footprint.ctypes.data + below, footprint.ctypes.data + above + footprint.itemsize

@@ -1,0 +1,112 @@
+"""Reads a checkpoint straight into the parameters of a torch model."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from ..arrays.source import LazyTensor, Source, lazy_tree
+from ..errors import UsageError, warn
+from ..frameworks.registry import framework_named
+from ..state.fit import FitReport
+from ..state.live import LiveSource, is_tensor
+from ..state.modules import entries_of, is_module
+from ..storage.urls import StorageOptions
+from .checkpoint import AnySource, Checkpoint, opened
+from .fill import UNCHANGED
+from .fill_module import ModuleFill
+from .load import load
+from .narrowing import narrowed
+from .renaming import Rename, renamed
+
+
+def check_fit(
+    model: Any,
+    path: AnySource,
+    prefix: str | None = None,
+    *,
+    rename: Rename | None = None,
+    storage_options: StorageOptions = None,
+) -> FitReport:
+    """What `load_into` would report. It changes nothing, and reads only the manifest unless hooks may mend a misfit."""
+    _check_model(model)
+    with opened(path, require_base=False, storage_options=storage_options) as whole:
+        return _fill_of(model, whole, prefix, rename).try_hooks()
+
+
+def load_into(
+    model: Any,
+    path: AnySource,
+    prefix: str | None = None,
+    strict: bool = True,
+    *,
+    rename: Rename | None = None,
+    device: Any = None,
+    base: Any = None,
+    storage_options: StorageOptions = None,
+) -> FitReport:
+    """Fill a torch model's parameters and buffers in place, a tensor at a time, keeping their types and devices.
+
+    Those on the meta device are made anew on `device`, by default the CPU. If names or shapes do not fit, it raises
+    with nothing changed; with `strict=False` it loads what fits and returns the report. Parts of the model that have
+    hooks, or their own way to load, get their values through `load_state_dict`.
+    """
+    _check_model(model)
+    device = framework_named("torch").device(device)
+    with opened(path, base, storage_options=storage_options) as whole:
+        fill = _fill_of(model, whole, prefix, rename)
+
+        def refuse(misfit: FitReport) -> None:
+            if strict and not misfit.ok:
+                remedy = "Nothing was changed; strict=False loads what fits."
+                raise UsageError(f"{whole.label!r} does not fit the model. {remedy}\n{fill.report}")
+
+        refuse(fill.certain_report)
+        fill.prepare(device, refuse=True)
+        had_meta = _on_meta(model)
+        try:
+            fill.run_hooks()
+            refuse(fill.report)
+            if not fill.loads_anything:
+                raise UsageError(f"Nothing in {whole.label!r} fits the model. {UNCHANGED}\n{fill.report}")
+            fill.plan.run()
+        except BaseException:
+            fill.undo()
+            raise
+    if (empty := _on_meta(model)) and empty != had_meta:
+        fill.plan.warnings.append(
+            f"{whole.label!r} has no values for {empty}, which stay on the meta device. Create them before use."
+        )
+    warn(fill.plan.warnings, stacklevel=2)
+    return fill.report
+
+
+def _check_model(model: Any) -> None:
+    if not is_module(model):
+        raise UsageError(f"Pass a torch.nn.Module first, not a {type(model).__name__}. For a tree, use load(like=).")
+
+
+def _on_meta(model: Any) -> list[str]:
+    return [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
+
+
+def _fill_of(model: Any, whole: Source, prefix: str | None, rename: Rename | None) -> ModuleFill:
+    source = renamed(narrowed(whole, prefix), rename)
+    tree = lazy_tree(source)
+    # Entries such as extra state may be plain values or subtrees. Other plain values are no business of the model.
+    wanted = {name for name, value in entries_of(model).items() if not is_tensor(value)}
+    top = tree.items() if isinstance(tree, Mapping) else ()
+    others = {key: value for key, value in top if key in wanted or str(key).endswith("_extra_state")}
+    saved: Any = OrderedDict(
+        (name, LazyTensor(source, index))
+        for index, name in enumerate(source.names)
+        if name.partition("/")[0] not in others
+    )
+    saved |= others
+    saved._metadata = getattr(tree, "_metadata", None)
+    return ModuleFill(model, saved, _read, whole.names)
+
+
+def _read(state: Any) -> Any:
+    return load(Checkpoint(LiveSource(state), "torch"), "torch")

@@ -1,0 +1,266 @@
+"""The calls that fill live tensors agree with each other, and with a module's own `load_state_dict`."""
+
+import copy
+import warnings
+
+import accelerate
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.ao import quantization
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import tensorstore_ckpt as tc
+from support import assert_same, weights
+from tensorstore_ckpt.integrations.distributed import TensorstoreLoadPlanner, TensorstoreReader
+
+# Of torch's older quantization and weight_norm, and of a DCP load in one process.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Please use quant_min", "ignore:torch.distributed is"
+)
+INPUT = torch.linspace(-1, 1, 12).reshape(3, 4)
+
+
+def _load_into(model, saved, folder):
+    assert tc.check_fit(model, tc.dumps(saved)).ok
+    assert tc.load_into(model, tc.dumps(saved)).ok
+
+
+def _restore(model, saved, folder):
+    tc.restore(tc.loads(tc.dumps({"model": saved})), model=model, global_rng=False)
+
+
+def _run_load(model, saved, folder):
+    with tc.CheckpointManager(folder / "run") as run:
+        run.save(1, {"model": saved})
+        run.load(into={"model": model.state_dict()})
+
+
+def _dcp_load(model, saved, folder):
+    tc.save({"model": saved}, folder / "saved")
+    reader = TensorstoreReader(folder / "saved")
+    dcp.load({"model": model.state_dict()}, storage_reader=reader, planner=TensorstoreLoadPlanner(), no_dist=True)
+
+
+def _apply(model, saved, folder):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*could use the base")
+        delta = tc.dumps(saved, base=copy.deepcopy(model.state_dict()))
+    tc.apply(delta, into=model)
+
+
+OF_MODULES = [_load_into, _restore]
+OF_TENSORS = [*OF_MODULES, _run_load, _dcp_load, _apply]
+
+
+def plain(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    model(torch.randn(8, 4))
+    return model.eval()
+
+
+def state_of(model):
+    return copy.deepcopy(model.state_dict())
+
+
+def _qat(seed):
+    model = nn.Sequential(quantization.QuantStub(), plain(seed)[0], quantization.DeQuantStub()).train()
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    return quantization.prepare_qat(model)
+
+
+def _trained_qat():
+    model = _qat(1)
+    model(INPUT)
+    return _qat(2), model.state_dict()
+
+
+def _old_weight_norm():
+    old, new = nn.utils.weight_norm(plain(1)[0]), nn.utils.parametrizations.weight_norm(plain(2)[0])
+    return nn.Sequential(new, plain(2)[2]), nn.Sequential(old, plain(1)[2]).state_dict()
+
+
+def _old_batch_norm():
+    return plain(2), {name: value for name, value in plain(1).state_dict().items() if "tracked" not in name}
+
+
+def _renaming_hook():
+    def rename(module, state, prefix, *rest):
+        state[f"{prefix}weight"] = state.pop(f"{prefix}kernel").T
+
+    model, saved = plain(2), plain(1).state_dict()
+    model[2].register_load_state_dict_pre_hook(rename)
+    saved["2.kernel"] = saved.pop("2.weight").T
+    return model, saved
+
+
+def _forgiving_hook():
+    model, saved = plain(2), plain(1).state_dict()
+    model.register_load_state_dict_post_hook(lambda module, keys: keys.missing_keys.clear())
+    del saved["2.bias"]
+    return model, saved
+
+
+def _old_scalar_and_whole_floats():
+    model, saved = plain(2), plain(1).state_dict()
+    model.register_buffer("count", torch.tensor(0))
+    model.register_buffer("positions", torch.zeros(2, dtype=torch.int64))
+    return model, {**saved, "count": torch.tensor([7]), "positions": torch.tensor([1.0, 2.0])}
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+@pytest.mark.parametrize(
+    "case",
+    [_trained_qat, _old_weight_norm, _old_batch_norm, _renaming_hook, _forgiving_hook, _old_scalar_and_whole_floats],
+)
+def test_what_torch_takes_gives_the_same_outputs(case, fill, tmp_path):
+    (expected, saved), (model, _) = case(), case()
+    expected.load_state_dict(saved)
+    fill(model, saved, tmp_path)
+    assert_same(model.state_dict(), expected.state_dict())
+    assert torch.equal(model(INPUT), expected(INPUT))
+
+
+def _compiled_layer(model):
+    model[2] = torch.compile(model[2])
+    return model
+
+
+def _checkpointed_layer(model):
+    model[0] = checkpoint_wrapper(model[0])
+    return model
+
+
+@pytest.mark.parametrize("fill", OF_TENSORS)
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, _compiled_layer, _checkpointed_layer])
+def test_wrappers_on_either_side_make_no_difference(wrap, fill, tmp_path):
+    bare, inner = plain(2), plain(3)
+    fill(bare, wrap(plain(1)).state_dict(), tmp_path / "1")
+    layers = nn.Sequential(*inner)
+    fill(wrap(inner), plain(1).state_dict(), tmp_path / "2")
+    assert_same([dict(bare.state_dict()), dict(layers.state_dict())], [dict(plain(1).state_dict())] * 2)
+
+
+def test_hooks_and_gradients_get_their_names_without_the_wrappers():
+    model, saved = _old_weight_norm()
+    gradients = {"_orig_mod.1.bias": torch.ones(2)}
+    state = {"model": {f"_orig_mod.{name}": value for name, value in saved.items()}, "gradients": {"model": gradients}}
+    tc.restore(state, model=model, global_rng=False)
+    assert torch.equal(model[0].parametrizations.weight.original1, saved["0.weight_v"])
+    assert torch.equal(model[1].bias.grad, torch.ones(2))
+
+
+@pytest.mark.parametrize("fill", OF_TENSORS)
+def test_an_offloaded_model_is_refused(fill, tmp_path):
+    model = accelerate.cpu_offload(plain(2)[0], "cpu")
+    with pytest.raises((tc.CheckpointError, dcp.CheckpointException), match="offloaded|no values"):
+        fill(model, plain(1)[0].state_dict(), tmp_path) if fill is not _load_into else tc.load_into(
+            model, tc.dumps(plain(1)[0].state_dict())
+        )
+    assert torch.equal(model(INPUT), plain(2)[0](INPUT))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_4_bit_layer_is_refused_with_nothing_changed(strict):
+    import bitsandbytes
+
+    def quantized(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(64, 64), bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu"))
+
+    model, saved = quantized(2), quantized(1).state_dict()
+    assert "1.weight.absmax" in saved
+    with pytest.raises(tc.UsageError, match="does not take"):
+        tc.load_into(model, tc.dumps(saved), strict=strict)
+    with pytest.raises(tc.UsageError, match="does not take"):
+        tc.restore({"model": saved}, model=model, global_rng=False)
+    assert_same(model.state_dict(), quantized(2).state_dict())
+
+
+@pytest.mark.parametrize("spoil", [lambda saved: saved.pop("1.bias"), lambda saved: saved.update({"1.bias": INPUT})])
+def test_a_misfit_that_only_the_hooks_can_tell_changes_nothing(spoil):
+    (model, saved), other = _trained_qat(), plain(2)
+    spoil(saved)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with pytest.raises(tc.UsageError, match="1.bias"):
+        tc.restore({"other": plain(1).state_dict(), "model": saved}, other=other, model=model, global_rng=False)
+    with pytest.raises(tc.UsageError, match="1.bias"):
+        tc.load_into(model, tc.dumps(saved))
+    assert_same([model.state_dict(), other.state_dict()], [_qat(2).state_dict(), plain(2).state_dict()])
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
+
+
+def test_without_strict_a_hooked_part_loads_what_fits():
+    model, saved = plain(2), plain(1).state_dict() | {"1.bias": torch.ones(9), "1.spare": torch.ones(1)}
+    expected = tc.check_fit(model, tc.dumps(saved))
+    assert_same(model.state_dict(), plain(2).state_dict())
+    assert tc.load_into(model, tc.dumps(saved), strict=False) == expected
+    assert (expected.missing, expected.unexpected, list(expected.misshapen)) == ((), ("1.spare",), ["1.bias"])
+    assert_same(dict(model.state_dict()), dict(plain(1).state_dict()) | {"1.bias": plain(2)[1].bias.data})
+
+
+@pytest.mark.parametrize("fill", [*OF_MODULES, _apply])
+def test_a_hook_runs_once_and_sees_the_new_weights(fill, tmp_path):
+    model, seen = plain(2), []
+    model[0].register_load_state_dict_post_hook(lambda module, keys: seen.append(module.weight.data.clone()))
+    fill(model, plain(1).state_dict(), tmp_path)
+    assert_same(seen, [plain(1)[0].weight.data])
+
+
+def test_a_delta_against_other_names_applies_to_them():
+    old = weights(900)
+    delta, base = tc.dumps({"model.w": old + 1e-6}, base={"module.w": old}), {"module.w": old.copy()}
+    tc.apply(delta, into=base)
+    assert_same(base["module.w"], old + 1e-6)
+    with pytest.raises(tc.BaseMismatchError, match="no place"):
+        tc.apply(tc.dumps({"student.w": old}), into={"teacher.w": old * 2})
+
+
+def test_restore_fills_tensors_in_place():
+    saved = tc.loads(tc.dumps(tc.capture(ema=[torch.ones(3), np.ones(2)], scale=torch.tensor(2.0))))
+    ema, scale = [torch.zeros(3), np.zeros(2)], torch.tensor(0.0)
+    with pytest.raises(tc.UsageError, match=r"\['scale'\] is a tensor of torch.float32 \(4,\)"):
+        tc.restore(saved, ema=ema, scale=torch.zeros(4))
+    assert not ema[0].any()
+    tc.restore(saved, ema=ema, scale=scale)
+    assert_same([ema, scale], [saved["ema"], saved["scale"]])
+
+
+@pytest.mark.parametrize("view", [lambda whole: whole[1:], lambda whole: whole.T])
+def test_tensors_that_overlap_warn_only_if_their_values_conflict(view, tmp_path):
+    saved, live = torch.randn(3, 3), torch.zeros(3, 3)
+    with tc.CheckpointManager(tmp_path) as run:
+        run.save(1, {"whole": saved, "part": view(saved)})
+        run.load(into={"whole": live, "part": view(live)})
+        assert_same(live, saved)
+        run.save(2, {"whole": saved, "part": view(saved) + 1})
+        with pytest.warns(tc.CheckpointWarning, match=r"\['whole'\] and state\['part'\] share their memory"):
+            run.load(into={"whole": live, "part": view(live)})
+
+
+def test_untied_weights_in_a_tied_model_load_as_in_torch_with_a_warning():
+    untied, model, expected = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(3))
+    model[1].weight, expected[1].weight = model[0].weight, expected[0].weight
+    expected.load_state_dict(untied.state_dict())
+    with pytest.warns(tc.CheckpointWarning, match="'0.weight' and '1.weight' share their memory"):
+        tc.restore(tc.capture(model=untied), model=model)
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("target", [lambda model: model, lambda model: model.state_dict()])
+def test_tied_weights_on_a_device_with_no_addresses_are_updated_once(target):
+    from torch._lazy import ts_backend
+
+    if not hasattr(ts_backend, "started"):
+        ts_backend.started = ts_backend.init()
+    model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 40))
+    model[1].weight = model[0].weight
+    old = state_of(model)
+    new = {name: value + 1e-6 for name, value in old.items()}
+    model.to("lazy")
+    model[1].weight = model[0].weight
+    tc.apply(tc.dumps(new, base=old), into=target(model))
+    assert_same({name: value.cpu() for name, value in model.state_dict().items()}, new)
