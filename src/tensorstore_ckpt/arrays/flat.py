@@ -44,7 +44,7 @@ class FileArray(FlatArray):
         super().__init__(shape, dtype)
         self._file = file
         self._offset = offset
-        self.remote = file.remote is not None
+        self.remote = file.is_remote
 
     def extents(self, box: Box) -> Iterable[Extent]:
         for index in self.grid.overlapping(box):

@@ -13,7 +13,6 @@ from ..format.manifest import Manifest
 from ..format.paths import MANIFEST_KEY, OWN_FOLDER, TABLE_KEY, ZARR_JSON
 from ..format.table import ROW, Row
 from ..storage.files import File
-from ..storage.local.files import files_under as files_under
 from ..storage.places import store_for
 from .base import ATTRIBUTE, ArrayEntry, ContainerReader, array_entries, read_manifest_range
 from .zarr_metadata import TRAILER, array_document, shard_index, zarr_keys
@@ -108,9 +107,6 @@ class DirectoryReader(ContainerReader):
 
     def close(self) -> None:
         self._folder.close()
-
-
-RemoteDirectoryReader = DirectoryReader
 
 
 def _agrees(found: object, wanted: object) -> bool:

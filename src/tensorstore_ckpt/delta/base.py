@@ -122,7 +122,7 @@ class Base:
 
 def _holds_data(target: str) -> bool:
     if isinstance(target, Url) or not os.path.exists(target):
-        return places.exists(target)
+        return places.store_for(target).exists(target)
     return bool(os.listdir(target) if os.path.isdir(target) else os.path.getsize(target))
 
 

@@ -88,7 +88,7 @@ def read(file: File, path: str | None) -> ForeignSource:
     if path is None:
         raise UnsupportedError(f"{label!r} is an index, whose shards lie beside it. Open it by its path.")
     weight_map = model_index.weight_map_of(document, label)
-    shards = model_index.open_model_shards(label, places.split(path)[0], weight_map)
+    shards = model_index.open_model_shards(label, places.store_for(path).split(path)[0], weight_map)
     file.close()
     format = safetensors if any(safetensors.detects(shard, shard.head()) for shard in shards.values()) else torch
     source: ForeignSource = format.read_model_shards(label, shards, weight_map)

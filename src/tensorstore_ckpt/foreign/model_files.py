@@ -53,12 +53,12 @@ def read_files(paths: Iterable[str]) -> dict[str, bytes]:
             raise unreadable(file)
         if file.size > _MOST_BYTES:
             raise UnsupportedError(f"{path!r} is too large for a config or tokenizer file. Name the weights' file.")
-        files[places.split(path)[1]] = file.read(0, file.size).tobytes()
+        files[places.store_for(path).split(path)[1]] = file.read(0, file.size).tobytes()
     return files
 
 
 def read_folder(folder: str) -> dict[str, bytes]:
-    names = places.names_in(folder, guesses=_USUAL_NAMES)
+    names = places.store_for(folder).names(folder, guesses=_USUAL_NAMES)
     paths = [places.join(folder, name) for name in names if is_model_file(name)]
     return read_files(path for path in paths if not os.path.isdir(path))
 

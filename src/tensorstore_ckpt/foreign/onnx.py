@@ -55,7 +55,7 @@ class _ExternalData:
 
     def _open(self, name: str) -> File:
         label, model = self._model.label, self._model.path
-        if model is None or self._model.remote:
+        if model is None or self._model.is_remote:
             raise UnsupportedError(
                 f"{label!r} keeps values in the file {name!r} beside it. Open it by its path on a disk."
             )

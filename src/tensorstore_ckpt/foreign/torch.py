@@ -117,7 +117,7 @@ def _load(file: File, mappings: list[_Mapped]) -> Any:
         entries = ZipFile(FileCursor(file)).infolist()
         stored = all(entry.compress_type == ZIP_STORED for entry in entries if "/data/" in entry.filename)
         # It maps only by path, and takes a path with this suffix for another format.
-        mapped = stored and file.path is not None and not file.remote and not file.path.endswith(".safetensors")
+        mapped = stored and file.path is not None and not file.is_remote and not file.path.endswith(".safetensors")
     state = load_weights(file, mapped)
     if mapped and file.path and LocalFile(file.path).version != file.version:
         raise ReplacedError(f"{file.label!r} was replaced while it was being opened. Open it again.")

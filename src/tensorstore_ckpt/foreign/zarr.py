@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 from ..containers.base import ATTRIBUTE, lost_manifest
-from ..containers.directory_reader import files_under, is_ours
+from ..containers.directory_reader import is_ours
 from ..containers.zip_directory import ZipDirectory
 from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import CheckpointError, UnsupportedError, UsageError, damaged, restating, storage_error
 from ..forks import Process
 from ..format.grid import Box
 from ..storage.files import File, closed_error, replaced
-from ..storage.places import store_for, version_of
+from ..storage.local.files import files_under
+from ..storage.places import store_for
 from .left_out import in_zarr, set_folder
 from .source import GroupSource
 from .unreadable import unreadable
@@ -86,7 +87,7 @@ class _ZarrStore:
         self.array_paths.append(name)
         document = os.path.join(self._path, name, "zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
         marker = self._path if self._is_zip else document
-        return partial(self._read, name, marker, version_of(marker))
+        return partial(self._read, name, marker, store_for(marker).version(marker))
 
     def _read(self, name: str, marker: str, version: object, box: Box) -> Any:
         import zarr
@@ -101,7 +102,7 @@ class _ZarrStore:
                     self._arrays[name] = zarr.open_array(self.opened, path=name, mode="r")
                 return self._arrays[name][box]
         finally:
-            if version is None or version_of(marker) != version:
+            if version is None or store_for(marker).version(marker) != version:
                 raise replaced(self._label)
 
     def close(self) -> None:
@@ -122,7 +123,7 @@ class _ZarrSource(GroupSource):
 
         super().__init__(label)
         self._path = os.path.realpath(path)
-        self.version = version_of(path)
+        self.version = store_for(path).version(path) or tuple(store_for(path).listing(path).items())
         with _zarr_errors(label):
             self._store = _ZarrStore(label, self._path)
             try:

@@ -14,7 +14,7 @@ from ..reading.load import load
 from ..run.arguments import checked_metadata
 from ..state.live import LiveSource
 from ..storage import places
-from ..storage.commit import in_place_of_link
+from ..storage.local.commit import in_place_of_link
 from ..writing.options import SaveOptions
 from ..writing.session import Session, for_many_saves
 
@@ -49,7 +49,7 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
         path = places.resolve(path, self._options.storage_options)
         # With save_last="link", the link leads to a checkpoint that Lightning means to keep.
-        with in_place_of_link(path) if places.is_link(path) else contextlib.nullcontext(path) as target:
+        with in_place_of_link(path) if places.store_for(path).is_link(path) else contextlib.nullcontext(path) as target:
             session = Session(target, self._metadata, self._options)
             report = session.save(state)
         session.warn(report)
@@ -68,7 +68,7 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             message = f"{path!r} is not deleted, because it is the plugin's base, or a base of that."
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         else:
-            places.remove(path)
+            places.store_for(path).delete(path)
 
     def _is_base(self, path: str) -> bool:
         if self._options.base is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
-from ..run.manager import CheckpointManager
+from ..run.manager import CheckpointManager, rank_count
 from .training_state import capture, is_optimizer, other_values, restore, stateful_objects
 
 _POSITION = "step_hook"
@@ -25,7 +25,7 @@ class StepHook:
     """
 
     def __init__(self, run: CheckpointManager, /, *, after: Any = None, **objects: Any) -> None:
-        if run._ranks.size > 1:
+        if rank_count(run) > 1:
             raise UsageError(
                 "StepHook saves one random state and restores whole tensors, so it cannot serve a process group. "
                 "Call run.save and run.load(into=) in the loop."

@@ -11,7 +11,7 @@ from typing import IO, TypeAlias
 
 from ..arrays.source import Source
 from ..containers.base import ContainerReader
-from ..containers.directory_reader import DirectoryReader, RemoteDirectoryReader, is_ours
+from ..containers.directory_reader import DirectoryReader, is_ours
 from ..containers.hdf5_reader import open_hdf5, open_located_hdf5
 from ..containers.zip_reader import open_located_zip, open_zip
 from ..containers.zip_records import LOCAL_SIGNATURE
@@ -134,7 +134,7 @@ def _similar_paths(path: str) -> str:
 
 def _open_file(file: File, path: str | None) -> Source:
     try:
-        if file.remote and (container := _open_located(file)):  # The file's start would cost another request.
+        if file.is_remote and (container := _open_located(file)):  # The file's start would cost another request.
             return StoredSource(container)
         head = file.head()
         if head.startswith(LOCAL_SIGNATURE) and (container := _open_our_zip(file)):
@@ -162,8 +162,6 @@ def _open_our_zip(file: File) -> ContainerReader | None:
 
 
 def _open_our_directory(path: str) -> StoredSource:
-    if isinstance(path, Url):
-        return StoredSource(RemoteDirectoryReader(path))
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(ReplacedError):
             return StoredSource(DirectoryReader(path))
@@ -209,7 +207,9 @@ def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]
 
 
 def _names_in(folder: str) -> list[str]:
-    names = places.names_in(folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES))
+    names = places.store_for(folder).names(
+        folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES)
+    )
     if not names and places.store_for(folder).is_remote:
         raise MissingFileError(f"{folder!r} does not exist. Check the address.")
     return names

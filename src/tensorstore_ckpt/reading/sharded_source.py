@@ -22,7 +22,6 @@ from ..format.manifest import BaseReference, plain_text
 from ..format.tiling import box_name
 from ..format.tree_json import decode_metadata, decode_tree
 from ..storage import places
-from ..storage.file_pool import open_piece_file
 from ..storage.files import closed_error, replaced
 from .stored_source import StoredSource
 
@@ -99,7 +98,9 @@ class ShardedSource(Source):
         if rank not in self.piece_ids:
             raise damaged(self.label, f"its index gives a box to rank {rank}, which has no piece")
         path = self._piece_path(rank)
-        file = open_piece_file(path, partial(_why_missing, self.folder, self.label, self.index.write_id, rank))
+        file = places.store_for(path).open_pooled(
+            path, partial(_why_missing, self.folder, self.label, self.index.write_id, rank)
+        )
         container = open_located_zip(file) or open_zip(file)
         piece = StoredSource(container) if container else None
         if piece is None or piece.id != self.piece_ids[rank]:

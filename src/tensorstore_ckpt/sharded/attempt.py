@@ -98,4 +98,4 @@ class Attempt:
         """Remove the pieces. Those that a rank is still writing are left for `gc`."""
         discard(self._folder, self._write_id)
         with contextlib.suppress(CheckpointError, OSError):
-            places.remove_folder(self._folder)
+            places.store_for(self._folder).delete_folder(self._folder)

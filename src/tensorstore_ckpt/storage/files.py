@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import errno
-import importlib
 import io
 import os
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +18,6 @@ from ..errors import (
 )
 from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
-
-if TYPE_CHECKING:
-    from .local.files import LocalFile as LocalFile
 
 
 def closed_error(label: str) -> UsageError:
@@ -44,10 +40,6 @@ class File(ABC):
     # Differs between two files that have had the same path.
     version: object = None
     is_remote = False
-
-    @property
-    def remote(self) -> bool | None:
-        return self.is_remote or None
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int: ...
@@ -143,10 +135,3 @@ class FileCursor(io.RawIOBase):
             self._file.read_into(self._position, view)
             self._position += len(view)
         return len(view)
-
-
-def __getattr__(name: str) -> Any:
-    """`LocalFile` is in `local.files`."""
-    if name != "LocalFile":
-        raise AttributeError(name)
-    return importlib.import_module(".local.files", __package__).LocalFile

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import errno
-import importlib
 import io
 from abc import ABC, abstractmethod
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO
 
 from ..format.checksums import Bytes
-
-if TYPE_CHECKING:
-    from .local.writeback import FileOutput as FileOutput
 
 _BUFFER_BYTES = 256 << 10
 
@@ -64,10 +60,3 @@ class StreamOutput(Output):
         self.drain()
         if hasattr(self._stream, "flush"):
             self._stream.flush()
-
-
-def __getattr__(name: str) -> Any:
-    """`FileOutput` is in `local.writeback`."""
-    if name != "FileOutput":
-        raise AttributeError(name)
-    return importlib.import_module(".local.writeback", __package__).FileOutput

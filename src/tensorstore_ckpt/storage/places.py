@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import UsageError
-from ..format.checksums import Bytes
 from .files import File
 from .local import LocalStore
-from .outputs import Output
 from .remote import RemoteStore
-from .store import StagedFile, Store
+from .store import Store
 from .urls import BUCKET_SCHEMES, MANGLED_URL, URL, parse_url
 from .urls import StorageOptions as StorageOptions
 from .urls import Url as Url
@@ -63,60 +59,3 @@ def same(first: str, second: str) -> bool:
 
 def open_file(path: str) -> File:
     return store_for(path).open(path)
-
-
-def split(path: str) -> tuple[str, str]:
-    return store_for(path).split(path)
-
-
-def version_of(path: str) -> object:
-    if os.path.isdir(path):
-        status = os.stat(path)
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return store_for(path).version(path)
-
-
-def exists(path: str) -> bool:
-    return store_for(path).exists(path)
-
-
-def is_folder(path: str) -> bool:
-    return store_for(path).is_folder(path)
-
-
-def is_link(path: str) -> bool:
-    return store_for(path).is_link(path)
-
-
-def names_in(folder: str, guesses: Sequence[str] = ()) -> list[str]:
-    return store_for(folder).names(folder, guesses)
-
-
-def stage_file(path: str, write_id: str) -> StagedFile:
-    return store_for(path).stage(path, write_id)
-
-
-@contextlib.contextmanager
-def new_file(path: str, expected_bytes: int | None) -> Iterator[Output]:
-    with store_for(path).stage(path).publishing() as staged:
-        yield staged.create(expected_bytes)
-
-
-def write_file(path: str, data: Bytes) -> None:
-    store_for(path).put(path, data)
-
-
-def remove(path: str) -> None:
-    store_for(path).delete(path)
-
-
-def remove_folder(path: str) -> None:
-    store_for(path).delete_folder(path)
-
-
-def make_folders(path: str) -> None:
-    store_for(path).make_folders(path)
-
-
-def flush_folder(path: str) -> None:
-    store_for(path).flush_folder(path)

@@ -8,11 +8,11 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 
-from ...errors import CheckpointError, UnsupportedError, UsageError
+from ...errors import CheckpointError, UnsupportedError, UsageError, storage_errors
 from ...forks import Process
 from ...parallel import Workers
 from ..store import WORTH_A_THREAD, Staged, StagedFile, StagedFolder
@@ -203,3 +203,12 @@ class TemporaryFolder(_Temporary, StagedFolder):
                 f"Cannot replace the directory {self.label!r}: this file system cannot swap directories atomically. "
                 "Save a single file (*.tsckpt), or save under a new name."
             ) from error
+
+
+@contextlib.contextmanager
+def in_place_of_link(path: str) -> Iterator[str]:
+    """A name for a writer that wants a path. Its file then replaces the link at `path`, and not what that leads to."""
+    with TemporaryFile(path, follow_link=False).publishing() as staged:
+        with storage_errors(f"write {path!r}"):  # What is written over it keeps its mode.
+            staged.create_for_library().close()
+        yield staged.temporary
