@@ -138,4 +138,4 @@ class ResidualCodec(NamedTuple):
 
 
 # By the name in a layout's `residual`.
-RESIDUAL_CODECS = {"grouped": ResidualCodec(encode, decode, sample_steps, may_beat)}
+RESIDUAL_CODECS: dict[str | None, ResidualCodec] = {"grouped": ResidualCodec(encode, decode, sample_steps, may_beat)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -24,6 +24,15 @@ _BLOSC, _ZSTD = 32001, 32015
 _BLOB_PIECE_BYTES = 4 << 20
 
 
+# Each codec's filter, given the sizes of an element and a chunk. The levels only matter to a tool that writes.
+_FILTERS: dict[str, Callable[[int, int], tuple[int, tuple[int, ...]]]] = {
+    "auto": lambda *sizes: (_BLOSC, (2, 2, *sizes, 1, 1, 5)),
+    "lz4": lambda *sizes: (_BLOSC, (2, 2, *sizes, 1, 1, 1)),
+    "zstd": lambda *_: (_ZSTD, (3,)),
+    "zlib": lambda *_: (h5py.h5z.FILTER_DEFLATE, (6,)),
+}
+
+
 def _creation_properties(layout: Layout | None) -> Any:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_obj_track_times(False)
@@ -32,14 +41,9 @@ def _creation_properties(layout: Layout | None) -> Any:
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         return properties
     properties.set_chunk(layout.chunks)
-    # Optional filters need no plugin here. Their levels only matter to a tool that writes to the dataset.
-    if layout.codec in ("auto", "lz4"):
-        settings = (2, 2, DTYPES[layout.dtype].itemsize, layout.chunk_bytes, 1, 1, 5 if layout.codec == "auto" else 1)
-        properties.set_filter(_BLOSC, h5py.h5z.FLAG_OPTIONAL, settings)
-    elif layout.codec == "zstd":
-        properties.set_filter(_ZSTD, h5py.h5z.FLAG_OPTIONAL, (3,))
-    elif layout.codec == "zlib":
-        properties.set_deflate(6)
+    if layout.codec in _FILTERS:  # An optional filter needs no plugin here.
+        number, settings = _FILTERS[layout.codec](DTYPES[layout.dtype].itemsize, layout.chunk_bytes)
+        properties.set_filter(number, h5py.h5z.FLAG_OPTIONAL, settings)
     return properties
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -27,24 +27,26 @@ _FILL_VALUES = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}
 _NO_CHUNK = b"\xff" * 16
 
 
-def _codecs(layout: Layout) -> list[dict[str, Any]]:
-    # The levels only matter to a tool that writes to the array.
-    if layout.codec == "none":
-        return [_LITTLE_ENDIAN]
-    compressors: list[dict[str, Any]] = []
-    if layout.codec in ("auto", "lz4"):
-        settings = {"cname": "zstd" if layout.codec == "auto" else "lz4", "clevel": 1, "shuffle": "shuffle"}
-        sizes = {"typesize": DTYPES[layout.dtype].itemsize, "blocksize": 0}
-        compressors = [{"name": "blosc", "configuration": settings | sizes}]
-    elif layout.codec == "zstd":
-        compressors = [{"name": "zstd", "configuration": {"level": 3, "checksum": False}}]
-    elif layout.codec == "gzip":
-        compressors = [{"name": "gzip", "configuration": {"level": 6}}]
-    return [_LITTLE_ENDIAN, *compressors, _CRC32C]
+def _blosc(name: str, layout: Layout) -> dict[str, Any]:
+    sizes = {"typesize": DTYPES[layout.dtype].itemsize, "blocksize": 0}
+    return {"name": "blosc", "configuration": {"cname": name, "clevel": 1, "shuffle": "shuffle"} | sizes}
+
+
+# Each codec as Zarr describes it. The levels only matter to a tool that writes to the array.
+_CODECS: dict[str, Callable[[Layout], list[dict[str, Any]]]] = {
+    "auto": lambda layout: [_blosc("zstd", layout), _CRC32C],
+    "lz4": lambda layout: [_blosc("lz4", layout), _CRC32C],
+    "zstd": lambda _: [{"name": "zstd", "configuration": {"level": 3, "checksum": False}}, _CRC32C],
+    "gzip": lambda _: [{"name": "gzip", "configuration": {"level": 6}}, _CRC32C],
+    # Only HDF5 stores this one, but any manifest may name it.
+    "zlib": lambda _: [_CRC32C],
+    "bytes": lambda _: [_CRC32C],
+    "none": lambda _: [],
+}
 
 
 def array_document(layout: Layout) -> dict[str, Any]:
-    codecs, chunk_shape = _codecs(layout), list(layout.chunks)
+    codecs, chunk_shape = [_LITTLE_ENDIAN, *_CODECS[layout.codec](layout)], list(layout.chunks)
     if layout.placement == "flat":
         chunk_shape = [max(1, length) for length in layout.shape]
     elif layout.shard is not None:

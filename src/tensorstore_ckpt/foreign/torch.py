@@ -154,7 +154,10 @@ def storable(state: Any, keys: Keys, as_text: list[str], label: str) -> Any:
 class _TorchSource(StateSource):
     def __init__(self, label: str, files: list[File], state: Any, mappings: list[_Mapped]) -> None:
         super().__init__("torch", label, files, state)
-        self._tensors = [_in_file(mappings, data) for data in self._tensors]
+        self._mappings = mappings
+
+    def tensor(self, index: int) -> TensorData:
+        return _in_file(self._mappings, super().tensor(index))
 
 
 def read(file: File, path: str | None) -> ForeignSource:
