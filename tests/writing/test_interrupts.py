@@ -1,5 +1,6 @@
 """Real signals: Ctrl-C at exit, and handlers that save. tools/trust/interrupts.py has the interrupt at every line."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -166,7 +167,7 @@ def test_a_handler_can_save_in_the_middle_of_save_async(tmp_path, on_signal):
 
 
 @pytest.mark.parametrize(
-    "call", [lambda run: run.save(2, {}), lambda run: run.rewind(1), lambda run: run.wait(), lambda run: run.close()]
+    "call", [lambda run: run.save(2, {}), lambda run: run.rewind(1), lambda run: run.record(1, {})]
 )
 def test_a_handler_in_the_middle_of_a_manager_call_is_pointed_to_handle_sigterm(tmp_path, on_signal, call):
     seen = []
@@ -179,6 +180,25 @@ def test_a_handler_in_the_middle_of_a_manager_call_is_pointed_to_handle_sigterm(
     with tc.CheckpointManager(tmp_path, progress=on_signal(handler)) as run:
         run.save(1, [np.ones(9)])
     assert (seen, run.steps) == ([[]], [1])
+
+
+@pytest.mark.parametrize("call", ["wait", "close"])
+def test_a_handler_in_the_middle_of_a_save_can_wait_for_the_one_before(tmp_path, on_signal, call):
+    go_on, seen = threading.Event(), []
+
+    def handler():
+        threading.Timer(0.1, go_on.set).start()
+        getattr(run, call)()
+        seen.append(run.path(1).exists())
+
+    class Loss:
+        __float__ = lambda self: on_signal(handler)() or 1.0  # noqa: E731
+
+    with tc.CheckpointManager(tmp_path, background=True, progress=lambda *_: go_on.wait(60)) as run:
+        run.save(1, [np.ones(9)])
+        with contextlib.suppress(tc.UsageError):
+            run.save(2, [np.ones(9)], {"loss": Loss()})
+    assert (seen, run.steps) == ([True], [1, 2] if call == "wait" else [1])
 
 
 def test_a_handler_between_calls_saves(tmp_path, on_signal):

@@ -136,5 +136,7 @@ class ShieldedFile:
     def _shield(self) -> Iterator[None]:
         try:
             yield
+        except GeneratorExit:  # Ctrl-C came between the block and its end, and is on its way through the library.
+            raise
         except BaseException as error:
             self._failure = self._failure or error.with_traceback(None)  # Its frames hold the library's buffer.

@@ -223,6 +223,8 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise its error."""
+        if self._waited_within_call():
+            return
         self._refuse_reentry("wait")
         self._ranks.agree_on("wait", lambda: (None,))
         self._enter()
@@ -244,6 +246,9 @@ class CheckpointManager:
 
     def _close(self, ranks_in_sync: bool) -> None:
         """It is safe to repeat, and so finishes a call that was interrupted."""
+        if self._waited_within_call():  # The interrupted call still needs the lock.
+            self._closed = True
+            return
         self._refuse_reentry("close")
         try:
             self._ranks.finish(ranks_in_sync)
@@ -271,6 +276,10 @@ class CheckpointManager:
         while frame is not None and not (frame.f_globals is globals() and frame.f_locals.get("self") is self):
             frame = frame.f_back
         return frame is not None
+
+    def _waited_within_call(self) -> bool:
+        """A signal handler that waits and then exits is served, if the background save can end without its thread."""
+        return self._is_reentered() and self._ranks.wait_alone()
 
     def _refuse_reentry(self, method: str) -> None:
         if self._is_reentered():

@@ -62,6 +62,13 @@ class SingleProcess:
         self.complete_save(block=not details)
         self.run.refresh()
 
+    def wait_alone(self) -> bool:
+        """`complete_save` for a signal handler: it touches nothing else. False if that could hang."""
+        if self.size > 1 or self.run.folder.mutex._is_owned():  # type: ignore[attr-defined]
+            return False
+        self._queue.settle()
+        return True
+
     def complete_save(self, block: bool) -> None:
         """Finish the save in flight, or raise its error. Without `block`, only if that takes no waiting for it."""
         if self.run.writing:
