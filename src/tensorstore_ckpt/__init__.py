@@ -38,10 +38,10 @@ if _typing.TYPE_CHECKING:
     from .run.manager import CheckpointManager
     from .run.retention import Best
     from .state.fit import FitReport
+    from .writing.catalog import SaveReport
     from .writing.pending import PendingSave
     from .writing.save import dumps, save
     from .writing.save_async import save_async
-    from .writing.session import SaveReport
     from .writing.writer import Writer
 
 __all__ = [
@@ -110,7 +110,7 @@ _HOMES = {
     "run.retention": ("Best",),
     "writing.pending": ("PendingSave",),
     "writing.save": ("dumps", "save"),
-    "writing.session": ("SaveReport",),
+    "writing.catalog": ("SaveReport",),
     "writing.writer": ("Writer",),
 }
 

@@ -15,7 +15,7 @@ from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, box_shape, flat_span
 from ..format.table import WHOLE, Row
 from ..storage.files import Extent
-from ..storage.urls import Url
+from ..storage.places import is_remote
 from .array import ChunkedArray
 from .flat import map_values
 
@@ -31,7 +31,7 @@ class StoredArray(ChunkedArray):
         self._entry = entry
         self._container = container
         self._table = table
-        self.remote = isinstance(container.path, Url)
+        self.remote = is_remote(container.path)
 
     def row(self, index: int) -> Row:
         return self._table.row(self._entry.first_row + index)

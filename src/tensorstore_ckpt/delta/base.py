@@ -12,13 +12,11 @@ from ..arrays.array import Array, MemoryArray
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
-from ..foreign import hub
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
-from ..format.paths import is_path_hint
 from ..state.matching import NameMatcher
 from ..storage import places
-from ..storage.urls import BUCKET_SCHEMES, Url
+from .hints import hint_for
 from .link import arrays_align
 
 # A delta that takes less than this share of its bytes from the base is probably a mistake.
@@ -29,13 +27,14 @@ class Base:
     def __init__(self, source: Source, target: str | None) -> None:
         """`target` is the real path that will be written, or None for a file object."""
         # Tensors are matched by the names that `prefix` and `rename` give, and recorded by those in the file.
-        self._shown, self._source, self._target = source, source.whole, target
+        self._shown, self._source = source, source.whole
         self._matcher = NameMatcher(source.names)
         # For each reason why tensors had no counterpart, their bytes and an example.
         self._unmatched: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._check_chain(target)
-        self.reference = BaseReference(self._source.id, _hint(self._source.address, target))
+        hint, self._why_no_hint = hint_for(self._source.address, target)
+        self.reference = BaseReference(self._source.id, hint)
 
     def _check_chain(self, target: str | None) -> None:
         if self._source.depth() >= MAX_CHAIN:
@@ -96,17 +95,10 @@ class Base:
 
     def unfindable(self) -> list[str]:
         """A message if the base has a path or an address that the delta cannot record."""
-        address, target = self._source.address, self._target
-        if address is None or self.reference.hint is not None:
+        if self._source.address is None or self.reference.hint is not None:
             return []
-        if isinstance(address, Url):
-            cause = "a web address may be a secret"
-        elif target is None or isinstance(target, Url):
-            cause = "the base is on a disk, and the delta is not saved to a path on one"
-        else:
-            cause = "the path from the delta to it has a backslash, is not UTF-8 or leads to another drive"
         return [
-            f"The delta does not record where its base {self._source.label!r} is, since {cause}. "
+            f"The delta does not record where its base {self._source.label!r} is, since {self._why_no_hint}. "
             "Reading it will need base= (--base on the command line)."
         ]
 
@@ -121,28 +113,9 @@ class Base:
 
 
 def _holds_data(target: str) -> bool:
-    if isinstance(target, Url) or not os.path.exists(target):
+    if places.is_remote(target) or not os.path.exists(target):
         return places.store_for(target).exists(target)
     return bool(os.listdir(target) if os.path.isdir(target) else os.path.getsize(target))
-
-
-def _hint(address: str | None, target: str | None) -> str | None:
-    if address is None or address.startswith(hub.SCHEME):
-        return address and str(address)
-    if not isinstance(address, Url):
-        return None if target is None or isinstance(target, Url) else _path_hint(address, target)
-    whole = str(address) if address.scheme in BUCKET_SCHEMES else None  # A web address may itself be a secret.
-    if isinstance(target, Url) and target.root == address.root:
-        return _path_hint(f"/{address.key}", f"/{target.key}") or whole
-    return whole
-
-
-def _path_hint(address: str, target: str) -> str | None:
-    try:
-        hint = os.path.relpath(address, os.path.dirname(target)).replace(os.sep, "/").encode().decode()
-    except ValueError:  # On another drive, or with a name that is not text.
-        return None
-    return next(filter(is_path_hint, (hint, f"./{hint}")), None)
 
 
 def _share_memory(old: TensorData, new: TensorData) -> bool:

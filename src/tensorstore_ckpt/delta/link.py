@@ -8,7 +8,7 @@ from ..caching import cached_property
 from ..errors import BaseMismatchError, CheckpointError
 from ..format.manifest import BaseReference
 from ..state.matching import NameMatcher
-from ..storage.urls import Url
+from ..storage.places import is_remote
 
 HOW_TO_POINT = "Pass the right one as base= (--base on the command line, or --source-base for `convert`)."
 
@@ -33,7 +33,7 @@ class BaseLink:
     def remote(self) -> bool:
         """Whether any of the chain is on a server."""
         try:
-            return any(isinstance(path, Url) for path in self.source.paths())
+            return any(is_remote(path) for path in self.source.paths())
         except CheckpointError:
             return False
 

@@ -27,10 +27,10 @@ from ..reading.load import with_rules
 from ..reading.narrowing import narrowed
 from ..storage import places
 from ..storage.places import StorageOptions
+from ..writing.catalog import SaveReport
 from ..writing.guard import protect_source
 from ..writing.options import OPTION_NAMES, SaveOptions
 from ..writing.save import save
-from ..writing.session import SaveReport
 from ..writing.target import Target
 from .rescue import without_damage
 

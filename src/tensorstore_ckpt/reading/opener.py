@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
-from urllib.parse import quote
-
 from ..arrays.source import Source
+from ..delta.hints import follow_hint
 from ..delta.link import HOW_TO_POINT, BaseLink, describe, mismatch
 from ..errors import CheckpointError, MissingFileError, UnsupportedError, damaged
-from ..foreign import hub
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
-from ..format.paths import is_path_hint
 from ..storage import places
 from ..storage.files import replaced
-from ..storage.urls import BUCKET_SCHEMES, StorageOptions, Url
+from ..storage.urls import StorageOptions, Url
 from .locations import Location, open_location
-from .sharded_source import OwnSource, ShardedSource, base_reference
+from .sharded_source import OwnSource, base_reference
 
 
 def open_source(
@@ -68,7 +64,7 @@ def _link(
         if isinstance(given, Source):
             base = given
         else:
-            location = _follow_hint(delta, reference) if given is None else given
+            location = follow_hint(reference.hint, delta.path) if given is None else given
             base = open_source(location, None, False, (*above, delta.version), options)
         if reference.id and base.id and base.id != reference.id:
             if owner:
@@ -94,29 +90,13 @@ def _through_hint(
 ) -> Source | None:
     """The base at the hint, if it is a delta whose own chain `given` completes."""
     try:
-        between = open_source(_follow_hint(delta, reference), given, True, (*above, delta.version), options)
+        between = open_source(follow_hint(reference.hint, delta.path), given, True, (*above, delta.version), options)
     except CheckpointError:
         return None
     if between.id == reference.id and between.depth():
         return between
     between.close()
     return None
-
-
-def _follow_hint(delta: OwnSource, reference: BaseReference) -> str:
-    hint, path = reference.hint, delta.path if isinstance(delta, ShardedSource) else delta.container.path
-    if hint is not None and hint.startswith((hub.SCHEME, *(f"{scheme}://" for scheme in BUCKET_SCHEMES))):
-        return hint
-    if hint is None or path is None:
-        raise MissingFileError("It cannot be found from the delta alone.")
-    if not is_path_hint(hint):
-        raise MissingFileError("Only a relative path, or an address in a bucket or on the Hub, is followed.")
-    if isinstance(path, Url):
-        return places.join(path, "..", quote(hint) if path.scheme.startswith("http") else hint)
-    # Beside the file itself, else beside the link to it, as in the Hub's cache.
-    folders = (os.path.dirname(os.path.realpath(path)), os.path.realpath(os.path.dirname(path)))
-    candidates = [os.path.normpath(os.path.join(folder, hint)) for folder in folders]
-    return next(filter(os.path.exists, candidates), candidates[0])
 
 
 def _reopen(location: str | bytes, base: Source | None, version: object, options: StorageOptions) -> Source:

@@ -41,7 +41,7 @@ class ShardedSource(Source):
     format = "sharded"
 
     def __init__(self, path: str) -> None:
-        self.path, self.label = path if isinstance(path, places.Url) else os.path.abspath(path), str(path)
+        self.path, self.label = path if places.is_remote(path) else os.path.abspath(path), str(path)
         # A link such as "latest", or the working directory, may have moved on by the time that a piece is opened.
         self.folder = places.real(path)
         self.index, self._index_bytes = read_index(self.folder, self.label)
@@ -68,7 +68,7 @@ class ShardedSource(Source):
             raise damaged(self.label, f"{self.names[index]!r} has several boxes, but no grid that fits it")
         chunks = clipped_grid(tiling.shape, kind.chunks).chunks
         array = JoinedArray(tiling, DTYPES[kind.dtype], chunks, partial(self._box, stored))
-        array.remote = isinstance(self.folder, places.Url) or (self.link is not None and self.link.remote)
+        array.remote = places.is_remote(self.folder) or (self.link is not None and self.link.remote)
         return TensorData(Kind(kind.framework, None, kind.lossy), (array,), (id(self), stored))
 
     def _box(self, index: int, number: int) -> TensorData:

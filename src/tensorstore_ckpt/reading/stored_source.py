@@ -20,7 +20,7 @@ from ..format.tree_json import decode_metadata, decode_tree
 class StoredSource(Source):
     def __init__(self, container: ContainerReader) -> None:
         self.container = container
-        self.format, self.label = container.name, container.label
+        self.format, self.label, self.path = container.name, container.label, container.path
         self.manifest = decode_manifest(container.read_manifest(), self.label)
         self.table = ChunkTable(container, self.manifest.table)
         self.id, self.version = self.manifest.id, self.manifest.write_id

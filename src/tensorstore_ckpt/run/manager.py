@@ -14,8 +14,8 @@ from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
 from ..storage.urls import StorageOptions
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
-from ..writing.session import SaveReport
 from .arguments import (
     checked_base,
     checked_entry,

@@ -20,7 +20,7 @@ from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
 from ..sharded.rank_state import RankState
 from ..state.snapshot import Buffers
-from ..writing.session import SaveReport
+from ..writing.catalog import SaveReport
 from .resuming import StepReader
 from .run import Run
 from .sharded_save import ShardedSave

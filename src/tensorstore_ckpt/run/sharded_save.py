@@ -12,9 +12,9 @@ from ..forks import Process
 from ..sharded.collective import SaveSteps
 from ..sharded.group import Group
 from ..sharded.rank_state import RankState
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from ..writing.pending import SaveQueue
-from ..writing.session import SaveReport
 
 
 class ShardedSave:

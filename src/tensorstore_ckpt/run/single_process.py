@@ -11,8 +11,8 @@ from ..reading.load import load
 from ..sharded.collective import load_sharded
 from ..sharded.group import Group
 from ..state.snapshot import BufferPool
+from ..writing.catalog import SaveReport
 from ..writing.pending import SaveQueue
-from ..writing.session import SaveReport
 from .retention import Best
 from .run import Run
 from .step_files import read_through

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from ..errors import CheckpointError, UsageError
 from ..format.manifest import STEP_KEY
 from ..sharded.folder import clear_failed_attempts
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
-from ..writing.session import SaveReport, Session, for_many_saves
+from ..writing.session import Session, for_many_saves
 from .cleanup import remove_leftovers
 from .folder import RunFolder
 from .resuming import StepReader, read_step_with

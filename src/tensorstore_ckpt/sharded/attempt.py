@@ -18,8 +18,8 @@ from ..lossy.source import cast_warnings
 from ..reading.checkpoint import opened
 from ..storage import places
 from ..version import __version__
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
-from ..writing.session import SaveReport
 from .folder import check_pieces, check_target, discard, publish
 from .planning import Plan
 from .rank_state import RankSummary

@@ -16,8 +16,8 @@ from ..reading.checkpoint import Checkpoint, opened
 from ..reading.fill_tree import TreeFill
 from ..reading.load import load
 from ..reading.narrowing import narrowed
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
-from ..writing.session import SaveReport
 from .attempt import Attempt
 from .group import Group
 from .options import checked_folder, checked_options

@@ -19,8 +19,9 @@ from ..lossy.rules import Rule, RuleList
 from ..reading.checkpoint import opened
 from ..reading.sharded_source import ShardedSource
 from ..storage import places
+from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
-from ..writing.session import SaveReport, Session
+from ..writing.session import Session
 from .planning import WritePlan
 from .rank_state import RankState
 

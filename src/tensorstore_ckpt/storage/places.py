@@ -24,6 +24,10 @@ def store_for(path: str) -> Store:
     return _BUCKET if path.scheme in BUCKET_SCHEMES else _WEB
 
 
+def is_remote(path: str | None) -> bool:
+    return path is not None and store_for(path).is_remote
+
+
 def resolve(location: str | os.PathLike[str], storage_options: StorageOptions = None) -> str:
     path = os.fsdecode(location)
     if isinstance(path, Url):

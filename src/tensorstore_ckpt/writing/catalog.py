@@ -1,10 +1,11 @@
-"""Collects what has been written, and makes the manifest and chunk table of it."""
+"""Collects what has been written, for the manifest, the chunk table and the report."""
 
 from __future__ import annotations
 
 import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -27,7 +28,27 @@ from ..format.manifest import (
 from ..format.paths import PathAllocator
 from ..format.sealing import FORMAT_VERSION
 from ..format.table import ROW, WHOLE, Row, page_checksums
+from ..lossy.transform import TensorLoss
 from ..version import __version__
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    """What a save wrote. Tied tensors count once in `raw_bytes`; `stored_bytes` is the whole checkpoint.
+
+    Of a delta's raw bytes, `same_bytes` were as in the base, and `residual_bytes` were stored as differences from it.
+    `losses` has the error of each tensor that a lossy rule changed.
+    """
+
+    # None if the target is another library's format.
+    id: str | None
+    tensors: int
+    raw_bytes: int
+    stored_bytes: int
+    seconds: float
+    same_bytes: int = 0
+    residual_bytes: int = 0
+    losses: dict[str, TensorLoss] = field(default_factory=dict, repr=False, hash=False)
 
 
 class Catalog:

@@ -15,14 +15,11 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from ..forks import Process, after_fork
 from ..parallel import Thread
 from ..storage import places
-
-if TYPE_CHECKING:
-    from .session import SaveReport
+from .catalog import SaveReport
 
 # Every save that is running, or whose error nobody has seen.
 _unsettled: set[PendingSave] = set()

@@ -10,8 +10,9 @@ from ..errors import check_options
 from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..storage.places import StorageOptions
+from .catalog import SaveReport
 from .options import OPTION_NAMES, SaveOptions
-from .session import SaveReport, Session
+from .session import Session
 from .target import Target
 
 

@@ -13,9 +13,10 @@ from ..reading.locations import is_location
 from ..state.live import LiveSource
 from ..state.snapshot import BufferPool
 from ..storage import places
+from .catalog import SaveReport
 from .options import SaveOptions
 from .pending import PendingSave, SaveQueue
-from .session import SaveReport, Session
+from .session import Session
 from .target import Target
 
 _queue, _pool = SaveQueue(), BufferPool()

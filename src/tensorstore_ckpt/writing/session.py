@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..arrays.source import Source
@@ -29,7 +29,7 @@ from ..reading.checkpoint import open_any
 from ..state.live import LiveSource
 from ..storage.places import with_options
 from . import small_tensors
-from .catalog import Catalog
+from .catalog import Catalog, SaveReport
 from .choices import Chooser
 from .encoder import ArrayPlan
 from .guard import protect_source
@@ -38,25 +38,6 @@ from .pending import wait_before_writing
 from .pipeline import Pipeline
 from .small_tensors import SmallChoices, SmallRun
 from .target import Target, container_for
-
-
-@dataclass(frozen=True)
-class SaveReport:
-    """What a save wrote. Tied tensors count once in `raw_bytes`; `stored_bytes` is the whole checkpoint.
-
-    Of a delta's raw bytes, `same_bytes` were as in the base, and `residual_bytes` were stored as differences from it.
-    `losses` has the error of each tensor that a lossy rule changed.
-    """
-
-    # None if the target is another library's format.
-    id: str | None
-    tensors: int
-    raw_bytes: int
-    stored_bytes: int
-    seconds: float
-    same_bytes: int = 0
-    residual_bytes: int = 0
-    losses: dict[str, TensorLoss] = field(default_factory=dict, repr=False, hash=False)
 
 
 class TensorPlan(NamedTuple):

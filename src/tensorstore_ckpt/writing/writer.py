@@ -16,8 +16,9 @@ from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..state.live import LiveSource, name_clash
 from ..storage.places import StorageOptions
+from .catalog import SaveReport
 from .options import SaveOptions
-from .session import SaveReport, Session, TensorPlan
+from .session import Session, TensorPlan
 from .target import Target
 
 # Copying a value this small lets the threads work on it after `add` has returned.
