@@ -1,6 +1,7 @@
 """The package is typed, its layers are in order, its dependencies are declared, and it needs no POSIX call."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -42,6 +43,21 @@ def test_no_layer_imports_a_later_one():
     }
     assert ("reading", "containers") in edges
     assert [(layer, imported) for layer, imported in edges if LAYERS.index(imported) > LAYERS.index(layer)] == []
+
+
+def _imported_files(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            home = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                choices = (home / f"{alias.name}.py", home / alias.name / "__init__.py", home / "__init__.py")
+                yield next(filter(Path.exists, choices), home.with_suffix(".py"))
+
+
+def test_no_import_leads_in_a_circle():
+    imports = {file: set(_imported_files(file)) for file in PACKAGE.rglob("*.py")}
+    assert PACKAGE / "writing/session.py" in imports[PACKAGE / "writing/save.py"]
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def _imported_packages(file):

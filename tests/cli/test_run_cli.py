@@ -8,7 +8,7 @@ import pytest
 import tensorstore_ckpt as tc
 from support import damage_chunk
 from support.runs import assert_all_load, state_at, visible_files
-from tensorstore_ckpt.cli.curves import sparkline
+from tensorstore_ckpt.cli.runs import sparkline
 
 
 @pytest.fixture

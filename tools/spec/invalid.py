@@ -15,7 +15,8 @@ import torch
 from numcodecs import zstd
 
 from tensorstore_ckpt.codecs import residual
-from tensorstore_ckpt.writing import catalog, encoder
+from tensorstore_ckpt.writing import catalog
+from tensorstore_ckpt.writing import pipeline as encoder
 
 from .cases import Cases, forged_manifest, noise
 from .valid import moved

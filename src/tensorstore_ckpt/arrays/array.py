@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -153,3 +153,52 @@ def fill_region(array: Array, box: Box, out: NDArray) -> None:
         out[...] = 0
     if 0 not in box_shape(inside):
         array.read_box(inside, part(out, relative(inside, box)))
+
+
+class DeferredArray(Array):
+    """Keeps no copy, so that a save holds one such tensor at a time. Call `prepared` before reading chunks."""
+
+    mutable = True
+
+    def __init__(self, fetch: Callable[[], NDArray], shape: Shape, dtype: DType) -> None:
+        self.dtype = dtype
+        self.grid = row_grid(shape, dtype.itemsize)
+        self._fetch = fetch
+
+    def values(self, box: Box | None = None) -> NDArray:
+        return self._fetch() if box is None else part(self._fetch(), box)
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        out[...] = self.values(box)
+
+    def resident(self) -> Array:
+        return MemoryArray(self._fetch(), self.dtype)
+
+    def prepared(self, grid: Grid) -> Array:
+        return self.resident()
+
+
+_REMEMBERED = 4
+
+
+def remembering(array: Array) -> Array:
+    """The same values, with the last few chunks kept."""
+    return _Remembering(array) if isinstance(array, ChunkedArray) and not isinstance(array, _Remembering) else array
+
+
+class _Remembering(ChunkedArray):
+    def __init__(self, array: Array) -> None:
+        self.dtype, self.grid = array.dtype, array.grid
+        self._array = array
+        # Replaced and never changed, so that threads need no lock.
+        self._recent: tuple[tuple[int, NDArray], ...] = ()
+
+    def chunk_values(self, index: int) -> NDArray:
+        values = dict(self._recent).get(index)
+        if values is None:
+            values = self._array.chunk_values(index)
+            self._recent = ((index, values), *self._recent[: _REMEMBERED - 1])
+        return values
+
+    def _decode_chunk(self, index: int, out: NDArray) -> None:
+        out[...] = self.chunk_values(index)

@@ -11,9 +11,7 @@ from ..format.encodings import CAST_FROM, Kind, Packed, Quantized, SparseCoo
 from ..format.grid import Shape, ceil_div
 from ..format.limits import within_limits
 from .array import Array
-from .packed import UnpackedArray, packed_bytes
-from .quantized import DequantizedArray
-from .sparse import DenseView
+from .encodings import DenseView, DequantizedArray, UnpackedArray, packed_bytes
 
 
 class TensorData(NamedTuple):

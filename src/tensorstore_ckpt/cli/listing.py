@@ -10,7 +10,7 @@ import click
 
 from ..operations.summary import TensorSummary, checkpoint_summary, tensor_summaries
 from ..reading.checkpoint import opened
-from ..reading.narrowing import narrowed
+from ..reading.views import narrowed
 from . import options
 from .output import counted, plain, print_json, print_table, say, share, show_name, size
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..arrays.array import Array, fill_region, part
-from ..arrays.recent import remembering
+from ..arrays.array import Array, fill_region, part, remembering
 from ..arrays.stored import StoredArray
 from ..caching import cached_property
 from ..codecs.residual import RESIDUAL_CODECS

@@ -16,7 +16,7 @@ from zipfile import ZIP_STORED, ZipFile
 from ..arrays.array import Array, part
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_reader import ZipDirectory
 from ..errors import CheckpointError, CheckpointWarning, MissingFileError, UnsupportedError, damaged
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind

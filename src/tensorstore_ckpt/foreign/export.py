@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ..arrays.packed import pack, packed_bytes
+from ..arrays.encodings import pack, packed_bytes
 from ..arrays.source import Source, originals
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointWarning, UnsupportedError

@@ -12,8 +12,16 @@ from typing import NamedTuple
 from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError, restating
 from ..storage.local.files import LocalFile
 from ..storage.urls import Url
-from .model_files import is_model_file, read_files, read_folder
-from .model_index import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, pick_weights, read_weight_map
+from .model_files import (
+    INDEX_SUFFIX,
+    SAFETENSORS_NAME,
+    TORCH_NAME,
+    is_model_file,
+    pick_weights,
+    read_files,
+    read_folder,
+    read_weight_map,
+)
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?")

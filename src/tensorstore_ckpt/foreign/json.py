@@ -19,7 +19,8 @@ from ..frameworks.numpy_arrays import dense_tensor
 from ..storage import places
 from ..storage.files import File
 from ..storage.text import is_json_object, json_field, read_json_object
-from . import model_index, safetensors, torch
+from . import model_files as model_index
+from . import safetensors, torch
 from .export import Entry, ExportJob
 from .extra_metadata import EXTRA_KEY, VERSION, TensorExtra, check_version
 from .source import ForeignSource, StateSource

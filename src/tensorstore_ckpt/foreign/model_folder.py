@@ -17,8 +17,7 @@ from ..storage.local import system
 from ..storage.local.commit import TemporaryFolder
 from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
-from .model_files import ADAPTER_CONFIG, CONFIG, without_kernels
-from .model_index import INDEX_SUFFIX, read_weight_map
+from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, read_weight_map, without_kernels
 from .unreadable import listed
 
 _PEFT_PREFIX = "base_model."

@@ -6,7 +6,7 @@ import io
 import zipfile
 import zlib
 
-from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_reader import ZipDirectory
 from ..errors import damaged
 from ..storage.files import File, FileCursor
 from .export import A_TENSOR, ExportJob

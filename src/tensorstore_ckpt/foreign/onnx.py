@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from ..arrays.packed import packed_bytes
+from ..arrays.encodings import packed_bytes
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, CheckpointWarning, CorruptError, MissingFileError, UnsupportedError, damaged
 from ..format.dtypes import DType, from_numpy
@@ -17,7 +17,7 @@ from ..storage.local.files import LocalFile
 from ..version import __version__
 from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
-from .model_index import check_inside
+from .model_files import check_inside
 from .source import ForeignSource, StateSource, tensor_in_file
 from .unreadable import library, listed
 

@@ -20,8 +20,8 @@ from ..storage.local.writeback import FileOutput
 from ..storage.outputs import Output
 from .export import A_TENSOR, Entry, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
+from .model_files import SAFETENSORS_NAME, misplaced
 from .model_folder import split_into_model_shards, write_model_folder
-from .model_index import SAFETENSORS_NAME, misplaced
 from .source import ForeignSource, tensor_in_file
 from .unreadable import unreadable
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays.array import Array
+from ..arrays.encodings import packed_bytes
 from ..arrays.flat import FileArray
-from ..arrays.packed import packed_bytes
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..containers.base import ATTRIBUTE

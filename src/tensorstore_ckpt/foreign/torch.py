@@ -16,7 +16,7 @@ import numpy as np
 from ..arrays.array import MemoryArray
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_reader import ZipDirectory
 from ..errors import CheckpointError, CheckpointWarning, ReplacedError, UnsupportedError, damaged, naming_tensor
 from ..format.limits import MAX_NESTING
 from ..format.tree import (
@@ -36,8 +36,8 @@ from ..frameworks.registry import framework_named
 from ..storage.files import File, FileCursor
 from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
+from .model_files import TORCH_NAME, misplaced
 from .model_folder import split_into_model_shards, write_model_folder
-from .model_index import TORCH_NAME, misplaced
 from .source import ForeignSource, StateSource
 from .torch_pickle import load_weights
 from .unreadable import library, listed, unreadable

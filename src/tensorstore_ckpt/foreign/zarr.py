@@ -10,7 +10,7 @@ from typing import Any
 
 from ..containers.base import ATTRIBUTE, lost_manifest
 from ..containers.directory_reader import is_ours
-from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_reader import ZipDirectory
 from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import CheckpointError, UnsupportedError, UsageError, damaged, restating, storage_error
 from ..forks import Process

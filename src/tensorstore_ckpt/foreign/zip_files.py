@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from zipfile import ZipFile
 
-from ..containers.zip_directory import ZipDirectory
+from ..containers.zip_reader import ZipDirectory
 from ..containers.zip_records import LOCAL_SIGNATURE
 from ..storage.files import File, FileCursor, cut_short
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays.deferred import DeferredArray
+from ..arrays.array import DeferredArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DType, NDArray

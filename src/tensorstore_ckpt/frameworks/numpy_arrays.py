@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.array import Array, MemoryArray
-from ..arrays.deferred import DeferredArray
-from ..arrays.packed import pack, packed_bytes
+from ..arrays.array import Array, DeferredArray, MemoryArray
+from ..arrays.encodings import pack, packed_bytes
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DTYPES, DType, NDArray, from_numpy

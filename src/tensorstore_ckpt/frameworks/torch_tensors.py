@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays.array import Array, MemoryArray
+from ..arrays.array import Array, DeferredArray, MemoryArray
 from ..arrays.cast import cast
-from ..arrays.deferred import DeferredArray
-from ..arrays.packed import pack
-from ..arrays.sparse import check_indices
+from ..arrays.encodings import check_indices, pack
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DTYPES, DType, NDArray

@@ -8,8 +8,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from ..arrays.array import Array
-from ..arrays.deferred import DeferredArray
+from ..arrays.array import Array, DeferredArray
 from ..arrays.source import Source, tied_names
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError, naming_tensor

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays.array import Array
 from ..arrays.cast import convert, has_infinity, largest_finite
-from ..arrays.packed import pack, packed_bytes
+from ..arrays.encodings import pack, packed_bytes
 from ..codecs.quantization import dequantize, quantize
 from ..errors import UnsupportedError
 from ..format.dtypes import DTYPES, DType, NDArray

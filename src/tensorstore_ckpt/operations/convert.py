@@ -24,15 +24,14 @@ from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, opened
 from ..reading.engine import Request, read_tensors
 from ..reading.load import with_rules
-from ..reading.narrowing import narrowed
+from ..reading.views import narrowed
 from ..storage import places
 from ..storage.places import StorageOptions
 from ..writing.catalog import SaveReport
-from ..writing.guard import protect_source
 from ..writing.options import OPTION_NAMES, SaveOptions
 from ..writing.save import save
-from ..writing.target import Target
-from .rescue import without_damage
+from ..writing.target import Target, protect_source
+from .verify import without_damage
 
 # The options of `save` that only our own format has.
 _OWN_OPTIONS = ("codec", "level", "chunk_size", "base", "container")

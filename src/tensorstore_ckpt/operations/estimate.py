@@ -20,7 +20,7 @@ from ..format.grid import DEFAULT_CHUNK_BYTES, row_grid
 from ..format.layout import CodecName
 from ..parallel import thread_count
 from ..reading.checkpoint import open_any
-from ..writing.choices import TINY_BYTES
+from ..writing.options import TINY_BYTES
 from ..writing.pipeline import window_bytes
 
 _PIECES = 24

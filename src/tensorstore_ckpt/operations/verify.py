@@ -1,26 +1,35 @@
-"""`verify`: read everything, and report all the damage rather than the first."""
+"""`verify`: read everything, and report all the damage rather than the first. A rescue keeps the rest."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..arrays.array import Array
+from ..arrays.encodings import check_indices
 from ..arrays.joined import stored_parts
-from ..arrays.source import Source, distinct
-from ..arrays.sparse import check_indices
+from ..arrays.source import Source, SourceView, distinct
 from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
-from ..errors import BaseMismatchError, CheckpointError, CorruptError, NotFoundError, UnsupportedError, damaged
+from ..errors import (
+    BaseMismatchError,
+    CheckpointError,
+    CheckpointWarning,
+    CorruptError,
+    NotFoundError,
+    UnsupportedError,
+    damaged,
+)
 from ..format.encodings import SparseCoo
 from ..format.identity import array_hash, checkpoint_id
 from ..format.index import index_id
-from ..format.tree import tensor_refs
+from ..format.tree import TensorRef, tensor_name, tensor_refs, without_tensors
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
-from ..reading.checkpoint import AnySource, opened
+from ..reading.checkpoint import AnySource, Checkpoint, opened
 from ..reading.sharded_source import OwnSource, ShardedSource
 from ..reading.stored_source import StoredSource
 from ..storage.places import StorageOptions
@@ -162,3 +171,23 @@ def _structure_problems(source: StoredSource) -> Iterator[str]:
     rows = [source.table.row(number) for number in range(source.manifest.table.rows)]
     for flaw in source.container.flaws(source.manifest, rows):
         yield f"In {source.label!r} {flaw}. The tensors are whole, but other tools may fail. `convert` mends it."
+
+
+def without_damage(source: Source, threads: int | None, progress: ProgressArgument) -> Source:
+    """A view that lacks the tensors which `verify` names. It warns of them."""
+    tree, problems = (
+        source.tree(),
+        verify(Checkpoint(source, None, owner=False), threads=threads, progress=progress).problems,
+    )
+    by_name = {problem.tensor: problem.message for problem in problems}
+    stored_names = (source.whole.names[source.index_in_whole(index)] for index in range(len(source.names)))
+    causes = {index: by_name[name] for index, name in enumerate(stored_names) if name in by_name}
+    lost = {tensor_name(keys): causes[ref.index] for keys, ref in tensor_refs(tree) if ref.index in causes}
+    if not lost:
+        return source
+    cause = next(iter(lost.values()))
+    if isinstance(tree, TensorRef):
+        raise CorruptError(f"Nothing can be rescued, since the state is one tensor. {cause}")
+    message = f"The copy of {source.label!r} lacks the damaged tensors {list(lost)}. {cause}"
+    warnings.warn(message, CheckpointWarning, stacklevel=3)
+    return SourceView(source, without_tensors(tree, causes, keep_emptied=True))

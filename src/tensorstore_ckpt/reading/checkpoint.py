@@ -18,10 +18,9 @@ from ..storage.places import StorageOptions
 from .cache import CacheStats, ChunkCache
 from .engine import read_tensors, request_for
 from .locations import Location, is_location
-from .narrowing import narrowed
 from .opener import open_source
-from .renaming import Rename, renamed
 from .tensor import Tensor
+from .views import Rename, narrowed, renamed
 
 
 class Checkpoint(Mapping[str, Tensor], HoldsTree):

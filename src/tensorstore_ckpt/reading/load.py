@@ -20,9 +20,9 @@ from ..progress import ProgressArgument
 from ..storage.places import StorageOptions
 from .checkpoint import AnySource, opened
 from .engine import Request, read_tensors, request_for
-from .narrowing import narrowed
 from .small_tensors import read_small
 from .template import check_shape, restore
+from .views import narrowed
 
 # A process may hold about 65,000 mappings, so the small tensors of a very long list are read instead.
 _MANY_MAPPINGS = 16_384

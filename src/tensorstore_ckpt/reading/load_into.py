@@ -17,8 +17,7 @@ from .checkpoint import AnySource, Checkpoint, opened
 from .fill import UNCHANGED
 from .fill_module import ModuleFill
 from .load import load
-from .narrowing import narrowed
-from .renaming import Rename, renamed
+from .views import Rename, narrowed, renamed
 
 
 def check_fit(

@@ -24,7 +24,8 @@ from ..errors import (
     storage_errors,
     suggestion,
 )
-from ..foreign import hub, model_files, model_index
+from ..foreign import hub, model_files
+from ..foreign import model_files as model_index
 from ..foreign.formats import WRITTEN, format_of_file, format_of_folder
 from ..foreign.left_out import among, in_zarr, set_folder
 from ..foreign.source import ForeignSource

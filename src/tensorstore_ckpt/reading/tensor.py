@@ -12,8 +12,8 @@ import numpy as np
 from ..arrays.allocation import allocate
 from ..arrays.array import Array, part
 from ..arrays.cast import cast
+from ..arrays.encodings import DequantizedArray
 from ..arrays.indexing import Selection
-from ..arrays.quantized import DequantizedArray
 from ..arrays.source import LazyTensor, Source
 from ..arrays.stored import StoredArray
 from ..delta.decoding import DeltaArray

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..arrays.packed import packed_bytes
+from ..arrays.encodings import packed_bytes
 from ..arrays.source import Source, tied_names
 from ..arrays.tensor_data import type_before_casts
 from ..errors import (

@@ -15,7 +15,7 @@ from ..format.tree_json import encode_metadata
 from ..reading.checkpoint import Checkpoint, opened
 from ..reading.fill_tree import TreeFill
 from ..reading.load import load
-from ..reading.narrowing import narrowed
+from ..reading.views import narrowed
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from .attempt import Attempt

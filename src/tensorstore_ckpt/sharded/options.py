@@ -11,8 +11,7 @@ from ..errors import UnsupportedError, UsageError, check_options
 from ..lossy.rules import RuleList
 from ..parallel import thread_count
 from ..storage import places
-from ..writing.choices import Chooser
-from ..writing.options import OPTION_NAMES, SaveOptions
+from ..writing.options import OPTION_NAMES, Chooser, SaveOptions
 
 
 def sharded_options(given: Mapping[str, Any]) -> SaveOptions:

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..arrays.array import Array, MemoryArray
-from ..arrays.deferred import DeferredArray
+from ..arrays.array import Array, DeferredArray, MemoryArray
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError

@@ -30,14 +30,11 @@ from ..state.live import LiveSource
 from ..storage.places import with_options
 from . import small_tensors
 from .catalog import Catalog, SaveReport
-from .choices import Chooser
-from .encoder import ArrayPlan
-from .guard import protect_source
-from .options import SaveOptions
+from .options import Chooser, SaveOptions
 from .pending import wait_before_writing
-from .pipeline import Pipeline
+from .pipeline import ArrayPlan, Pipeline
 from .small_tensors import SmallChoices, SmallRun
-from .target import Target, container_for
+from .target import Target, container_for, protect_source
 
 
 class TensorPlan(NamedTuple):

@@ -14,7 +14,7 @@ from ..format.dtypes import DTYPES, NDArray
 from ..format.encodings import Kind
 from ..progress import Progress
 from .catalog import Catalog
-from .choices import Choice, Chooser
+from .options import Choice, Chooser
 
 # A run must wait for the chunks in flight, which a shorter one does not make up for.
 LEAST_TENSORS = 64

@@ -21,7 +21,7 @@ from ...format.grid import Shape
 from ...operations.convert import kept_metadata
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
-from ...reading.narrowing import narrowed
+from ...reading.views import narrowed
 from ...state.fit import FitReport, compare
 from ...storage.places import StorageOptions
 
