@@ -25,7 +25,7 @@ from tensorstore_ckpt.frameworks.torch_distributed import Blocks
 from tensorstore_ckpt.sharded import folder as folders
 from tensorstore_ckpt.sharded.collective import SaveSteps, load_sharded
 from tensorstore_ckpt.sharded.group import Group
-from tensorstore_ckpt.storage import places
+from tensorstore_ckpt.storage import addresses
 from tensorstore_ckpt.storage.local import files as piece_files
 from tensorstore_ckpt.writing.options import SaveOptions
 from tools.simulated_ranks import boxes_between, held, save, written
@@ -360,7 +360,7 @@ def test_in_an_object_store(s3):
             old["model/rows"][0]
     assert save(shares(nudged(1)), f"{s3.url}/b", base=f"{s3.url}/a").residual_bytes
     written(shares(whole(2)), f"{s3.url}/b")
-    assert len(folders.clear_failed_attempts(places.resolve(f"{s3.url}/b"), older_than=0)) == 3
+    assert len(folders.clear_failed_attempts(addresses.resolve(f"{s3.url}/b"), older_than=0)) == 3
     assert len(s3.keys()) == 8
     assert_same(tc.load(f"{s3.url}/b"), nudged(1))
     assert tc.verify(f"{s3.url}/b").ok

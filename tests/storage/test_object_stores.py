@@ -16,7 +16,7 @@ from obstore.store import S3Store
 import tensorstore_ckpt as tc
 from support import assert_same, random_bits, weights
 from support.servers import PASSWORD, USER
-from tensorstore_ckpt.storage import places
+from tensorstore_ckpt.storage import addresses
 from tensorstore_ckpt.storage.remote import upload
 
 STATE = {"a": weights((700, 1000)), "group": {"b": np.arange(5), "empty": np.ones((0, 2))}, "step": 3}
@@ -149,11 +149,11 @@ def test_a_reader_of_a_replaced_object(s3):
 
 
 def test_a_listing_of_several_pages(s3, proxy):
-    folder = places.resolve(f"{s3.url}/run", s3.options)
+    folder = addresses.resolve(f"{s3.url}/run", s3.options)
     names = [f"{number:04}" for number in range(1001)]
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda name: places.store_for(folder).put(places.join(folder, name), b""), names))
-    assert places.store_for(folder).names(places.resolve(f"{s3.url}/run")) == names
+        list(pool.map(lambda name: addresses.store_for(folder).put(addresses.join(folder, name), b""), names))
+    assert addresses.store_for(folder).names(addresses.resolve(f"{s3.url}/run")) == names
     assert ["continuation-token" in seen.path for seen in proxy.seen] == [False, True]
     with tc.CheckpointManager(f"{s3.url}/run") as run:
         run.save(1, {})

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 import tensorstore_ckpt as tc
 from support import SUFFIXES, assert_same, damage_chunk, random_bits, run_python, weights
-from tensorstore_ckpt.storage import places, read_ahead
+from tensorstore_ckpt.storage import addresses, read_ahead
 from tensorstore_ckpt.storage.files import Extent
 
 STATE = {"a": weights((700, 1000)), "b": weights((1000, 1000), seed=1), "c": np.arange(5), "step": 3}
@@ -266,7 +266,7 @@ def test_small_tensors_among_large_ones_do_not_run_ahead_of_the_window(web, smal
 def test_a_reader_that_the_window_left_behind_still_makes_few_requests(web, small_window):
     data = random_bits("u1", 4 << 20)
     (web.folder / "x").write_bytes(data)
-    file = places.open_file(places.resolve(f"{web.url}/x"))
+    file = addresses.open_file(addresses.resolve(f"{web.url}/x"))
     with read_ahead.ReadAhead([Extent(file, 0, len(data))]):
         file.read(3 << 20, 1)
         parts = [file.read(start, 1 << 14) for start in range(0, 2 << 20, 1 << 14)]

@@ -6,7 +6,7 @@ import errno
 import pytest
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.storage.places import resolve, store_for
+from tensorstore_ckpt.storage.addresses import resolve, store_for
 
 DATA = bytes(range(256)) * 2000
 

@@ -3,7 +3,7 @@
 import pytest
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.storage.places import resolve
+from tensorstore_ckpt.storage.addresses import resolve
 
 
 @pytest.mark.parametrize(

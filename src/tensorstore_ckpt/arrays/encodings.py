@@ -33,8 +33,8 @@ def pack(elements: NDArray, bits: int) -> NDArray:
     groups = np.zeros((ceil_div(elements.size, _GROUP), _GROUP), np.uint8)
     groups.reshape(-1)[: elements.size] = elements.reshape(-1) & ((1 << bits) - 1)
     words = np.zeros(len(groups), "<u4")
-    for place in range(_GROUP):
-        words |= groups[:, place].astype("<u4") << (place * bits)
+    for position in range(_GROUP):
+        words |= groups[:, position].astype("<u4") << (position * bits)
     return words.view(np.uint8).reshape(-1, 4)[:, : bits // 2].reshape(-1)[: packed_bytes(elements.shape, bits)]
 
 
@@ -44,11 +44,11 @@ def unpack(stream: NDArray, bits: int) -> NDArray:
     padded = np.zeros((ceil_div(len(stream), group_bytes), group_bytes), np.uint8)
     padded.reshape(-1)[: len(stream)] = stream
     words = np.zeros(len(padded), "<u4")
-    for place in range(group_bytes):
-        words |= padded[:, place].astype("<u4") << (place * 8)
+    for position in range(group_bytes):
+        words |= padded[:, position].astype("<u4") << (position * 8)
     elements = np.zeros(len(words), "<u4")
-    for place in range(_GROUP):
-        elements |= (words >> (place * bits) & ((1 << bits) - 1)) << (place * 8)
+    for position in range(_GROUP):
+        elements |= (words >> (position * bits) & ((1 << bits) - 1)) << (position * 8)
     return elements.view(np.uint8)
 
 

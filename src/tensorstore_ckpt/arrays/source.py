@@ -187,8 +187,8 @@ def lazy_tree(source: Source) -> Any:
 def distinct(tensors: Iterable[tuple[_Key, TensorData]]) -> list[tuple[list[_Key], TensorData]]:
     """Each distinct tensor, with all the keys that it came under."""
     groups: dict[Hashable, tuple[list[_Key], TensorData]] = {}
-    for place, (key, data) in enumerate(tensors):
-        groups.setdefault(data.identity or place, ([], data))[0].append(key)
+    for position, (key, data) in enumerate(tensors):
+        groups.setdefault(data.identity or position, ([], data))[0].append(key)
     return list(groups.values())
 
 

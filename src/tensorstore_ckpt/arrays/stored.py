@@ -14,8 +14,8 @@ from ..format.checksums import crc32c, digest
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, box_shape, flat_span
 from ..format.table import WHOLE, Row
+from ..storage.addresses import is_remote
 from ..storage.files import Extent
-from ..storage.places import is_remote
 from .array import ChunkedArray
 from .flat import map_values
 

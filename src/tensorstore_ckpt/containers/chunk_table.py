@@ -21,10 +21,10 @@ class ChunkTable:
             container.check_table(summary.rows * ROW.size)
 
     def row(self, number: int) -> Row:
-        page, place = divmod(number, PAGE_ROWS)
+        page, position = divmod(number, PAGE_ROWS)
         if page not in self._pages:
             self.load(number, number)
-        return Row._make(ROW.unpack_from(self._pages[page], place * ROW.size))
+        return Row._make(ROW.unpack_from(self._pages[page], position * ROW.size))
 
     def rows(self, numbers: NDArray) -> NDArray:
         """Many rows, as records."""

@@ -12,8 +12,8 @@ from ..format.checksums import Bytes
 from ..format.manifest import Manifest
 from ..format.paths import MANIFEST_KEY, OWN_FOLDER, TABLE_KEY, ZARR_JSON
 from ..format.table import ROW, Row
+from ..storage.addresses import store_for
 from ..storage.files import File
-from ..storage.places import store_for
 from .base import ATTRIBUTE, ArrayEntry, ContainerReader, array_entries, read_manifest_range
 from .zarr_metadata import TRAILER, array_document, shard_index, zarr_keys
 from .zip_records import MARKER_KEY

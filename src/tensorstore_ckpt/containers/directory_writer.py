@@ -13,9 +13,9 @@ from ..format.index import INDEX_NAME
 from ..format.layout import Layout
 from ..format.manifest import decode_manifest
 from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
+from ..storage.addresses import store_for
 from ..storage.local.files import files_under
 from ..storage.outputs import Output
-from ..storage.places import store_for
 from .base import ContainerWriter, array_entries
 from .directory_reader import DirectoryReader, is_ours
 from .zarr_metadata import TRAILER, ZarrHierarchy, parent_groups, shard_index, zarr_keys

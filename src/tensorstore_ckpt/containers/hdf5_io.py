@@ -21,8 +21,10 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 def is_hdf5(file: File) -> bool:
     """The signature may follow a user block, whose size is a power of two."""
-    places = (place for place in (0, *(1 << power for power in range(9, 63))) if place + len(SIGNATURE) <= file.size)
-    return any(file.read(place, len(SIGNATURE)).tobytes() == SIGNATURE for place in places)
+    offsets = (
+        offset for offset in (0, *(1 << power for power in range(9, 63))) if offset + len(SIGNATURE) <= file.size
+    )
+    return any(file.read(offset, len(SIGNATURE)).tobytes() == SIGNATURE for offset in offsets)
 
 
 def hdf5_errors(label: str) -> contextlib.AbstractContextManager[None]:

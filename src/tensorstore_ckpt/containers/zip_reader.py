@@ -177,10 +177,10 @@ class _ZipReader(FileReader):
 
     def locate(self, array: ArrayEntry, chunk: int, row: Row) -> tuple[File, int]:
         key = array.layout.object_key(array.path, chunk)
-        place = self.directory.locate(key)
+        found = self.directory.locate(key)
         if array.layout.placement == "flat" and self.directory.size(key) < array.layout.nbytes:
             raise cut_short(self.label, f"its entry {key!r} is smaller than its array")  # A map would not notice.
-        return place
+        return found
 
     def flaws(self, manifest: Manifest, rows: Sequence[Row]) -> Iterator[str]:
         yield from (f"the entry {key!r} is missing" for key in zarr_keys(manifest) if key not in self.directory)

@@ -15,7 +15,7 @@ from ..errors import UsageError
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..state.matching import NameMatcher
-from ..storage import places
+from ..storage import addresses
 from .hints import hint_for
 from .link import arrays_align
 
@@ -44,7 +44,7 @@ class Base:
             )
         if target is None:
             return
-        if any(places.same(path, target) for path in self._source.paths()):
+        if any(addresses.same(path, target) for path in self._source.paths()):
             raise UsageError(
                 f"Cannot save a delta over {target!r}: the delta would need it, as its base or further down the chain. "
                 "Save under another name, or with no base."
@@ -113,8 +113,8 @@ class Base:
 
 
 def _holds_data(target: str) -> bool:
-    if places.is_remote(target) or not os.path.exists(target):
-        return places.store_for(target).exists(target)
+    if addresses.is_remote(target) or not os.path.exists(target):
+        return addresses.store_for(target).exists(target)
     return bool(os.listdir(target) if os.path.isdir(target) else os.path.getsize(target))
 
 

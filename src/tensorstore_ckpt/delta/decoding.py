@@ -31,15 +31,15 @@ class DeltaArray(StoredArray):
         link: BaseLink,
         base: tuple[str, int],
     ) -> None:
-        """`base` has the counterpart's name, and this array's place among its tensor's."""
+        """`base` has the counterpart's name, and this array's number among its tensor's."""
         super().__init__(name, entry, container, table)
         self._link = link
-        self._base_name, self._place = base
+        self._base_name, self._array_number = base
         self.remote |= link.remote
 
     @cached_property
     def counterpart(self) -> tuple[int, Array]:
-        return self._link.counterpart(self._base_name, self._place, self)
+        return self._link.counterpart(self._base_name, self._array_number, self)
 
     @cached_property
     def _base(self) -> Array:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from ..errors import MissingFileError
 from ..format.paths import is_path_hint
-from ..storage import places
+from ..storage import addresses
 from ..storage.urls import BUCKET_SCHEMES, Url
 
 # The only addresses that a stranger's file may lead to.
@@ -49,7 +49,7 @@ def follow_hint(hint: str | None, path: str | None) -> str:
     if not is_path_hint(hint):
         raise MissingFileError("Only a relative path, or an address in a bucket or on the Hub, is followed.")
     if isinstance(path, Url):
-        return places.join(path, "..", quote(hint) if path.scheme.startswith("http") else hint)
+        return addresses.join(path, "..", quote(hint) if path.scheme.startswith("http") else hint)
     # Beside the file itself, else beside the link to it, as in the Hub's cache.
     folders = (os.path.dirname(os.path.realpath(path)), os.path.realpath(os.path.dirname(path)))
     candidates = [os.path.normpath(os.path.join(folder, hint)) for folder in folders]

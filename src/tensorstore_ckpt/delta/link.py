@@ -8,7 +8,7 @@ from ..caching import cached_property
 from ..errors import BaseMismatchError, CheckpointError
 from ..format.manifest import BaseReference
 from ..state.matching import NameMatcher
-from ..storage.places import is_remote
+from ..storage.addresses import is_remote
 
 HOW_TO_POINT = "Pass the right one as base= (--base on the command line, or --source-base for `convert`)."
 
@@ -42,18 +42,18 @@ class BaseLink:
         """Whether the base is known to be the right one, before any of it is checked against a digest."""
         return self.reference.id is not None and self.source.id == self.reference.id
 
-    def counterpart(self, name: str, place: int, array: Array) -> tuple[int, Array]:
-        """The base's tensor that was recorded as `name`, and its stored array at `place`."""
+    def counterpart(self, name: str, array_number: int, array: Array) -> tuple[int, Array]:
+        """The base's tensor that was recorded as `name`, and its stored array of that number."""
         source = self.source
 
         def fits(index: int) -> bool:
             arrays = source.tensor(index).arrays
-            return place < len(arrays) and arrays_align(arrays[place], array)
+            return array_number < len(arrays) and arrays_align(arrays[array_number], array)
 
         index = self._matcher.find([name], fits, source.identity)
         if index is None:
             raise self.mismatch(f"it has no {name!r} of type {array.dtype.name} and a shape like {array.shape}")
-        return index, source.tensor(index).arrays[place]
+        return index, source.tensor(index).arrays[array_number]
 
     def mismatch(self, cause: str) -> BaseMismatchError:
         return mismatch(self._label, self.reference, self.source, cause)

@@ -25,7 +25,7 @@ from ..format.limits import MAX_MANIFEST_BYTES, MAX_NESTING, within_limits
 from ..format.tiling import MAX_BOXES, overlapping_cells
 from ..format.tree import Children, location, map_tree, tensor_name
 from ..frameworks.registry import framework_named
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import File, FileCursor, closed_error, cut_short, replaced
 from .source import StateSource
 from .torch import storable
@@ -179,8 +179,8 @@ class _Items:
             raise closed_error(self.label)
         if name not in self._files:
             missing = partial(damaged, self.label, f"the file {name!r} is missing")
-            file = places.store_for(self.folder).open_pooled(places.join(self.folder, name), missing)
-            if places.open_file(places.join(self.folder, _METADATA_NAME)).version != self._version:
+            file = addresses.store_for(self.folder).open_pooled(addresses.join(self.folder, name), missing)
+            if addresses.open_file(addresses.join(self.folder, _METADATA_NAME)).version != self._version:
                 raise replaced(self.label)
             self._files[name] = file
         return self._files[name]
@@ -257,7 +257,7 @@ class _ShardedArray(Array):
 
 class _DcpSource(StateSource):
     def __init__(self, path: str, metadata: File) -> None:
-        self._items = _Items(places.real(path), metadata)
+        self._items = _Items(addresses.real(path), metadata)
         self._file_names: set[str] = set()
         state = _Branch()
         as_text: list[str] = []
@@ -285,7 +285,7 @@ class _DcpSource(StateSource):
 
     def paths(self) -> set[str]:
         folder = self._items.folder
-        return {folder, *(places.join(folder, name) for name in (_METADATA_NAME, *self._file_names))}
+        return {folder, *(addresses.join(folder, name) for name in (_METADATA_NAME, *self._file_names))}
 
     def stored_bytes(self) -> int:
         return super().stored_bytes() + sum(self._items.file(name).size for name in self._file_names)
@@ -301,7 +301,7 @@ def detects_folder(names: Collection[str]) -> bool:
 
 def read_folder(path: str) -> StateSource:
     try:
-        metadata = places.open_file(places.join(places.real(path), _METADATA_NAME))
+        metadata = addresses.open_file(addresses.join(addresses.real(path), _METADATA_NAME))
     except MissingFileError:
         raise UnsupportedError(
             f"{str(path)!r} has files of torch.distributed.checkpoint, but no {_METADATA_NAME!r}. Its save did not "

@@ -26,7 +26,7 @@ from ..format.tree_json import TreeEncoder, encode_metadata, encoded
 from ..frameworks.base import Recipe
 from ..parallel import Workers
 from ..progress import Progress
-from ..storage import places
+from ..storage import addresses
 from ..storage.local.commit import TemporaryFile
 from ..storage.outputs import Output
 from .extra_metadata import EXTRA_KEY, VERSION, ExtraMetadata, TensorExtra
@@ -212,7 +212,7 @@ class ExportJob:
     @contextlib.contextmanager
     def output(self) -> Iterator[Output]:
         """`staged`, for a format that is written front to back, and so also to a store."""
-        with places.store_for(self.path).stage(self.path).publishing() as staged:
+        with addresses.store_for(self.path).stage(self.path).publishing() as staged:
             output = staged.create(self.progress.total)
             self.announce_changes()
             yield output

@@ -16,7 +16,7 @@ from ..format.encodings import Count, Dimensions, FrameworkName, RandomKey
 from ..format.tree import replace_refs
 from ..format.tree_json import decode_metadata, decode_tree, encode_metadata
 from ..frameworks.numpy_arrays import dense_tensor
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import File
 from ..storage.text import is_json_object, json_field, read_json_object
 from . import model_files as model_index
@@ -89,7 +89,7 @@ def read(file: File, path: str | None) -> ForeignSource:
     if path is None:
         raise UnsupportedError(f"{label!r} is an index, whose shards lie beside it. Open it by its path.")
     weight_map = model_index.weight_map_of(document, label)
-    shards = model_index.open_model_shards(label, places.store_for(path).split(path)[0], weight_map)
+    shards = model_index.open_model_shards(label, addresses.store_for(path).split(path)[0], weight_map)
     file.close()
     format = safetensors if any(safetensors.detects(shard, shard.head()) for shard in shards.values()) else torch
     source: ForeignSource = format.read_model_shards(label, shards, weight_map)

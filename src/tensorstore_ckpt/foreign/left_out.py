@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ..arrays.source import Source
 from ..errors import CheckpointError
-from ..storage import places
+from ..storage import addresses
 from . import hub
 
 _ZARR_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs", ".zmetadata")
@@ -16,8 +16,8 @@ _ZARR_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs", ".zmetadata")
 
 def among(folder: str, paths: Collection[str]) -> Callable[[str], bool]:
     """Tells whether a file of the folder is one of `paths`, or a link to one."""
-    real = cache(lambda: set(map(places.real, paths)))  # Opening thousands of pieces must not pay for it.
-    return lambda name: places.real(places.join(folder, name)) in real()
+    real = cache(lambda: set(map(addresses.real, paths)))  # Opening thousands of pieces must not pay for it.
+    return lambda name: addresses.real(addresses.join(folder, name)) in real()
 
 
 def in_zarr(arrays: Collection[str]) -> Callable[[str], bool]:
@@ -47,7 +47,7 @@ def set_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> N
 
 def _left_out(folder: str, is_part: Callable[[str], bool], ours: bool, kept: Collection[str]) -> list[str]:
     try:
-        files = hub.list_files(folder) if folder.startswith(hub.SCHEME) else places.store_for(folder).walk(folder)
+        files = hub.list_files(folder) if folder.startswith(hub.SCHEME) else addresses.store_for(folder).walk(folder)
         names = others(files, lambda name: name in kept or is_part(name))
     except CheckpointError:
         if ours:  # One of ours holds nothing else, unless someone has put it there.

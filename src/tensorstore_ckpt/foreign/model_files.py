@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged, suggestion
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import File
 from ..storage.text import is_json_object, json_field, read_json_object
 from .unreadable import LFS_POINTER, unreadable
@@ -52,18 +52,18 @@ def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
 def read_files(paths: Iterable[str]) -> dict[str, bytes]:
     files = {}
     for path in paths:
-        file = places.open_file(path)
+        file = addresses.open_file(path)
         if file.head().startswith(LFS_POINTER):
             raise unreadable(file)
         if file.size > _MOST_BYTES:
             raise UnsupportedError(f"{path!r} is too large for a config or tokenizer file. Name the weights' file.")
-        files[places.store_for(path).split(path)[1]] = file.read(0, file.size).tobytes()
+        files[addresses.store_for(path).split(path)[1]] = file.read(0, file.size).tobytes()
     return files
 
 
 def read_folder(folder: str) -> dict[str, bytes]:
-    names = places.store_for(folder).names(folder, guesses=_USUAL_NAMES)
-    paths = [places.join(folder, name) for name in names if is_model_file(name)]
+    names = addresses.store_for(folder).names(folder, guesses=_USUAL_NAMES)
+    paths = [addresses.join(folder, name) for name in names if is_model_file(name)]
     return read_files(path for path in paths if not os.path.isdir(path))
 
 
@@ -151,7 +151,7 @@ def open_model_shards(label: str, folder: str, weight_map: dict[str, str]) -> di
     shards: dict[str, File] = {}
     for shard in sorted(set(weight_map.values())):
         try:
-            shards[shard] = places.open_file(places.join(folder, shard))
+            shards[shard] = addresses.open_file(addresses.join(folder, shard))
         except MissingFileError:
             raise CorruptError(f"{label!r} lacks {shard!r}, a shard in its index. Copy or download it.") from None
     return shards

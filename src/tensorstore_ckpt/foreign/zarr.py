@@ -15,9 +15,9 @@ from ..containers.zip_records import LOCAL_SIGNATURE
 from ..errors import CheckpointError, UnsupportedError, UsageError, damaged, restating, storage_error
 from ..forks import Process
 from ..format.grid import Box
+from ..storage.addresses import store_for
 from ..storage.files import File, closed_error, replaced
 from ..storage.local.files import files_under
-from ..storage.places import store_for
 from .left_out import in_zarr, set_folder
 from .source import GroupSource
 from .unreadable import unreadable

@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
     # A plain tensor of the same type.
     sample: Any
     # On a mesh that is a part of the job, this rank's first box and which copy of it that is. Meshes must agree there.
-    seat: Hashable = None
+    mesh_position: Hashable = None
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -49,7 +49,7 @@ def blocks_of(tensor: Any) -> Blocks:
         return Blocks(shape, (shape, layout), [(box, view) for box, view in views if view.numel()], sample)
     mesh, placements, local = tensor.device_mesh, tuple(tensor.placements), tensor._local_tensor
     local = (local.wait() if hasattr(local, "trigger_wait") else local).detach()  # A collective may be filling it.
-    views, seat = [], None
+    views, mesh_position = [], None
     if (coordinate := mesh.get_coordinate()) is not None:
         local_shape, boxes = _boxes(shape, tuple(mesh.shape), tuple(coordinate), placements)
         if tuple(local.shape) != local_shape and (local.numel() or boxes):
@@ -60,8 +60,8 @@ def blocks_of(tensor: Any) -> Blocks:
         views = [(box, local if box_shape(box) == local_shape else local[within]) for box, within in boxes]
         if views and mesh.size() < sys.modules["torch.distributed"].get_world_size():
             replica = [at for at, placement in zip(coordinate, placements, strict=True) if placement.is_replicate()]
-            seat = box_name("", views[0][0]), tuple(replica) if any(replica) else ()
-    return Blocks(shape, (shape, mesh, placements), views, local, seat)
+            mesh_position = box_name("", views[0][0]), tuple(replica) if any(replica) else ()
+    return Blocks(shape, (shape, mesh, placements), views, local, mesh_position)
 
 
 def _shard_box(metadata: Any) -> Box:
@@ -77,11 +77,11 @@ def _boxes(
     torch's own helper gives one offset, which is wrong for a strided shard whose rows are not adjacent.
     """
     axes = [[range(length)] for length in shape]
-    for placement, ranks, place in zip(placements, mesh, coordinate, strict=True):
+    for placement, ranks, position in zip(placements, mesh, coordinate, strict=True):
         if type(placement).__name__ in ("Shard", "_StridedShard"):
             strides = int(getattr(placement, "split_factor", 1))
             parts = [_chunk(axes[placement.dim], strides, stride) for stride in range(strides)]
-            axes[placement.dim] = _merged([run for runs in parts for run in _chunk(runs, ranks, place)])
+            axes[placement.dim] = _merged([run for runs in parts for run in _chunk(runs, ranks, position)])
         elif not placement.is_replicate():
             raise UnsupportedError(
                 f"its placement {placement!r} does not say which values a rank holds. "

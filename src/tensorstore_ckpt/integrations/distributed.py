@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 from ..errors import UsageError, warn
 from ..format.tree_json import encode_metadata
 from ..parallel import thread_count
+from ..reading.detection import is_location
 from ..reading.fill_tree import TreeFill
-from ..reading.locations import is_location
 from ..sharded.collective import Prepared, SaveSteps, agree_on_load, open_part, version_of
 from ..sharded.group import Failure, Group, first_failure
 from ..sharded.options import sharded_options

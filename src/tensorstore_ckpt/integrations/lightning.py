@@ -13,7 +13,7 @@ from ..reading.checkpoint import open_any
 from ..reading.load import load
 from ..run.arguments import checked_metadata
 from ..state.live import LiveSource
-from ..storage import places
+from ..storage import addresses
 from ..storage.local.commit import in_place_of_link
 from ..writing.options import SaveOptions
 from ..writing.session import Session, for_many_saves
@@ -47,9 +47,13 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             raise UsageError("This plugin takes no storage_options. Pass the options of save to its constructor.")
         state = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
         state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
-        path = places.resolve(path, self._options.storage_options)
+        path = addresses.resolve(path, self._options.storage_options)
         # With save_last="link", the link leads to a checkpoint that Lightning means to keep.
-        with in_place_of_link(path) if places.store_for(path).is_link(path) else contextlib.nullcontext(path) as target:
+        with (
+            in_place_of_link(path)
+            if addresses.store_for(path).is_link(path)
+            else contextlib.nullcontext(path) as target
+        ):
             session = Session(target, self._metadata, self._options)
             report = session.save(state)
         session.warn(report)
@@ -63,18 +67,18 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         return state
 
     def remove_checkpoint(self, path: Any) -> None:
-        path = places.resolve(path, self._options.storage_options)
+        path = addresses.resolve(path, self._options.storage_options)
         if self._is_base(path):
             message = f"{path!r} is not deleted, because it is the plugin's base, or a base of that."
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         else:
-            places.store_for(path).delete(path)
+            addresses.store_for(path).delete(path)
 
     def _is_base(self, path: str) -> bool:
         if self._options.base is None:
             return False
         with open_any(self._options.base, "base", self._options.storage_options) as base:
-            return any(places.same(path, needed) for needed in base.paths())
+            return any(addresses.same(path, needed) for needed in base.paths())
 
 
 def _storable(hyperparameters: Any) -> dict[str, Any]:

@@ -176,18 +176,18 @@ def _model_fill(model: Any, saved: Any, keys: Keys) -> ModuleFill:
     return fill
 
 
-def _add_tensor(plan: FillPlan, target: Any, saved: Any, place: str) -> None:
+def _add_tensor(plan: FillPlan, target: Any, saved: Any, label: str) -> None:
     try:
-        fill = Fill.of(place, describe_tensor(saved), target) if is_tensor(saved) else None
+        fill = Fill.of(label, describe_tensor(saved), target) if is_tensor(saved) else None
     except UnsupportedError as error:
-        raise UsageError(f"Cannot restore {place} in place: {error} {UNCHANGED}") from None
+        raise UsageError(f"Cannot restore {label} in place: {error} {UNCHANGED}") from None
     if fill is None or fill.saved.shape != fill.live.shape or not fill.type_fits():
         was = f"a {type(saved).__name__}" if fill is None else f"{fill.saved.dtype.name} {fill.saved.shape}"
         raise UsageError(
-            f"{place} is a tensor of {target.dtype} {tuple(target.shape)}, but {was} was saved. {UNCHANGED}"
+            f"{label} is a tensor of {target.dtype} {tuple(target.shape)}, but {was} was saved. {UNCHANGED}"
         )
     if earlier := plan.add(fill):
-        plan.warnings.append(conflict(earlier.name, place))
+        plan.warnings.append(conflict(earlier.name, label))
 
 
 def _optimizer_problem(optimizer: Any, saved: Any) -> str | None:

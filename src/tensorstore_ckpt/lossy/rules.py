@@ -14,7 +14,7 @@ from ..arrays.tensor_data import TensorData
 from ..codecs.chunk import checked_codec
 from ..errors import UsageError, suggestion
 from ..format.dtypes import cast_target
-from ..storage import places
+from ..storage import addresses
 from ..storage.text import read_text
 
 
@@ -109,7 +109,7 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     """The `[[rule]]` tables of a TOML file."""
     import tomllib
 
-    label = places.resolve(path)
+    label = addresses.resolve(path)
     try:
         document = tomllib.loads(read_text(label))
     except tomllib.TOMLDecodeError as error:

@@ -21,13 +21,13 @@ from ..format.dtypes import NDArray, as_bytes
 from ..format.encodings import Kind, Quantized, SparseCoo
 from ..parallel import Workers
 from ..reading.checkpoint import Checkpoint
+from ..reading.detection import Location
 from ..reading.fill import UNCHANGED, Fill, FillPlan
-from ..reading.locations import Location
 from ..reading.opener import open_source
 from ..state.live import LiveSource
 from ..state.matching import NameMatcher, PrefixChange
 from ..state.modules import entries_of, is_module, rerun_hooks
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 
 # The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
 _interrupted: set[object] = set()
@@ -65,7 +65,7 @@ def _live_state(into: Any) -> LiveSource:
 def _plan(source: Source, live: LiveSource, again: LiveSource | None) -> FillPlan:
     """`again` is a second `state_dict`. An entry that lies elsewhere in it is a copy, and not worth writing to."""
     plan = FillPlan()
-    for number, index in enumerate(_places(source, live)):
+    for number, index in enumerate(_targets(source, live)):
         name, new, old = source.names[number], source.tensor(number), live.tensor(index)
         if isinstance(new.kind.encoding, Quantized) and any(isinstance(array, DeltaArray) for array in new.arrays):
             raise UnsupportedError(
@@ -106,32 +106,32 @@ def _rests_on_itself(new: TensorData, old: TensorData, live: LiveSource) -> bool
     return index is None or (old.identity is not None and old.identity == live.identity(index))
 
 
-def _places(source: Source, live: LiveSource) -> list[int]:
+def _targets(source: Source, live: LiveSource) -> list[int]:
     """For each tensor of the delta, its index in `live`. The names may differ by wrappers, or all by one prefix."""
     tensors, matcher = [source.tensor(number) for number in range(len(source.names))], NameMatcher(live.names)
 
-    def places(rename: Callable[[str], str]) -> list[int | None]:
+    def targets(rename: Callable[[str], str]) -> list[int | None]:
         found = (live.indexes.get(rename(name)) for name in source.names)
         return [
             index if index is not None and _alike(live.tensor(index), new) else None
             for index, new in zip(found, tensors, strict=True)
         ]
 
-    candidates = [places(matcher.rewrapped(source.names).__getitem__)]
+    candidates = [targets(matcher.rewrapped(source.names).__getitem__)]
     if None in candidates[0]:
         changes = (
             change
             for change in matcher.prefix_changes(source.names[:1])
             if all(name.startswith(change.cut) for name in source.names)
         )
-        candidates += map(places, changes)
+        candidates += map(targets, changes)
     if all(None in found for found in candidates):
         # A prefix may also have been swapped for another, if the delta was saved against those very names.
         for name, new in zip(source.names, tensors, strict=True):
             if (index := _counterpart(new)) is not None:
                 change = PrefixChange.between(name, live.names[index])
                 if change and all(other.startswith(change.cut) for other in source.names):
-                    candidates.append(places(change))
+                    candidates.append(targets(change))
                 break
     complete = [[index for index in found if index is not None] for found in candidates if None not in found]
     if len(complete) == 1:

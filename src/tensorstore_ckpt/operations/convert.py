@@ -25,8 +25,8 @@ from ..reading.checkpoint import AnySource, opened
 from ..reading.engine import Request, read_tensors
 from ..reading.load import with_rules
 from ..reading.views import narrowed
-from ..storage import places
-from ..storage.places import StorageOptions
+from ..storage import addresses
+from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
 from ..writing.options import OPTION_NAMES, SaveOptions
 from ..writing.save import save
@@ -72,7 +72,7 @@ def convert(
     `storage_options` are for a source, a target and bases that are remote.
     """
     check_options(options, [*(convert.__kwdefaults__ or {}), *OPTION_NAMES], "convert")
-    target = places.with_options(target, storage_options)
+    target = addresses.with_options(target, storage_options)
     destination = _destination_for(target, format, options.get("container"), max_shard_size)
     encode_metadata(metadata)  # Refuses bad metadata before any read.
     rules, in_place = RuleList(options.get("rules", ())), False
@@ -81,7 +81,7 @@ def convert(
         reshaping = (prefix, select, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
             needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
-            in_place = protect_source(shown, places.resolve(target), destination is None, needed)
+            in_place = protect_source(shown, addresses.resolve(target), destination is None, needed)
         part = narrowed(shown, prefix, select)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
@@ -122,13 +122,13 @@ def _destination_for(
         return None
     if path is None:
         raise UsageError(f"The format {name!r} is written to a path, not to a {type(target).__name__}. Pass a path.")
-    path = places.resolve(path)
+    path = addresses.resolve(path)
     named_folder = path.endswith(("/", os.sep)) or os.path.isdir(path)
     if named_folder and not format.as_model_folder:
         raise UsageError(f"The format {name!r} is one file, but {path!r} is a folder. Name a file.")
     by_default = name == "safetensors" and suffix not in SUFFIXES
     is_folder = named_folder or by_default or max_shard_size is not None
-    if places.store_for(path).is_remote and (is_folder or not format.streamed):
+    if addresses.store_for(path).is_remote and (is_folder or not format.streamed):
         streamed = ", ".join(other.name for other in WRITTEN.values() if other.streamed)
         raise UnsupportedError(
             f"Cannot write {path!r}: only one file of {streamed} can be streamed to a store. "

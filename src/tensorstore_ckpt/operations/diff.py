@@ -66,7 +66,7 @@ class DiffReport:
         raise UsageError("`if diff(a, b)` could mean either equal or different. Test its .equal.")
 
 
-class _Place(NamedTuple):
+class _Node(NamedTuple):
     name: str
     # A plain value, or the kind of anything else.
     content: str
@@ -87,8 +87,8 @@ def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgume
             removed=tuple(name for name in before.names if name not in pairs),
             changed=changed,
             unchanged=len(pairs) - len(changed),
-            values=_differing_places(before.tree(), after.tree(), pairs),
-            metadata=_differing_places(_metadata(before, after), _metadata(after, before)),
+            values=_differing_nodes(before.tree(), after.tree(), pairs),
+            metadata=_differing_nodes(_metadata(before, after), _metadata(after, before)),
         )
 
 
@@ -156,14 +156,14 @@ def _distances(old: NDArray, new: NDArray, kind: str) -> NDArray:
         return np.abs(np.where(old == new, 0, old - new).view(wide))
 
 
-def _places(tree: Any) -> Iterator[tuple[tuple[str, ...], _Place]]:
+def _typed_nodes(tree: Any) -> Iterator[tuple[tuple[str, ...], _Node]]:
     """Each branch and leaf by its path of typed keys. Names would confuse 0 with "0", and "a/b" with "a" and "b"."""
     for keys, node, items in nodes(tree):
         if items is not None:
             content = next((kind.__name__ for kind in (Mapping, list, tuple) if isinstance(node, kind)), "Namespace")
         else:
             content = _TENSOR if isinstance(node, TensorRef) else _typed(node)
-        yield tuple(map(_typed, keys)), _Place(tensor_name(keys), content, bool(items))
+        yield tuple(map(_typed, keys)), _Node(tensor_name(keys), content, bool(items))
 
 
 def _typed(value: Any) -> str:
@@ -171,16 +171,16 @@ def _typed(value: Any) -> str:
     return repr(TreeEncoder("state").encode(value))
 
 
-def _differing_places(before: Any, after: Any, paired: Container[str] = ()) -> tuple[str, ...]:
+def _differing_nodes(before: Any, after: Any, paired: Container[str] = ()) -> tuple[str, ...]:
     """A tensor that only one side has here counts if its name is `paired`. Otherwise it was added or removed."""
-    old, new = dict(_places(before)), dict(_places(after))
+    old, new = dict(_typed_nodes(before)), dict(_typed_nodes(after))
 
-    def differs(path: tuple[str, ...], place: _Place) -> bool:
+    def differs(path: tuple[str, ...], node: _Node) -> bool:
         if path in old and path in new:
             return old[path].content != new[path].content
-        return place.name in paired if place.content == _TENSOR else not place.has_children
+        return node.name in paired if node.content == _TENSOR else not node.has_children
 
-    return tuple(dict.fromkeys(place.name for path, place in (old | new).items() if differs(path, place)))
+    return tuple(dict.fromkeys(node.name for path, node in (old | new).items() if differs(path, node)))
 
 
 def _metadata(source: Source, other: Source) -> dict[Any, Any]:

@@ -32,7 +32,7 @@ from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, Checkpoint, opened
 from ..reading.sharded_source import OwnSource, ShardedSource
 from ..reading.stored_source import StoredSource
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 
 
 @dataclass(frozen=True)

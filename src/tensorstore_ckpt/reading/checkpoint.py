@@ -14,10 +14,10 @@ from ..format.tree import HoldsTree, replace_refs
 from ..frameworks.registry import framework_named
 from ..progress import ProgressArgument
 from ..state.live import LiveSource
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 from .cache import CacheStats, ChunkCache
+from .detection import Location, is_location
 from .engine import read_tensors, request_for
-from .locations import Location, is_location
 from .opener import open_source
 from .tensor import Tensor
 from .views import Rename, narrowed, renamed

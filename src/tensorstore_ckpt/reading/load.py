@@ -17,7 +17,7 @@ from ..frameworks.registry import framework_named, framework_of
 from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource, cast_warnings
 from ..progress import ProgressArgument
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 from .checkpoint import AnySource, opened
 from .engine import Request, read_tensors, request_for
 from .small_tensors import read_small
@@ -66,15 +66,15 @@ def load(
         loading = _Loading(source, framework, device, target, mmap)
         if like is not None:
             # For each leaf in turn, the request that fills it.
-            places: list[int] = []
-            restore(like, tree, lambda keys, ref, template: places.append(loading.add(ref.index, template, keys)))
-            in_turn = map(loading.read(threads, progress).__getitem__, places)
+            requests: list[int] = []
+            restore(like, tree, lambda keys, ref, template: requests.append(loading.add(ref.index, template, keys)))
+            in_turn = map(loading.read(threads, progress).__getitem__, requests)
             return restore(like, tree, lambda keys, ref, template: next(in_turn))
         indexes = ref_indexes(tree)
         values = {} if mmap or target or progress else read_small(source, indexes, loading.destination)
         rest = {index: loading.add(index) for index in indexes if index not in values}
         read = loading.read(threads, progress)
-        values.update({index: read[place] for index, place in rest.items()})
+        values.update({index: read[request] for index, request in rest.items()})
         return fill_refs(tree, values)
 
 
@@ -96,7 +96,7 @@ class _Loading:
     def __init__(self, source: Source, framework: str | None, device: Any, dtype: DType | None, mmap: bool) -> None:
         self._source, self._framework, self._device, self._dtype, self._mmap = source, framework, device, dtype, mmap
         self._requests: list[Request] = []
-        self._places: dict[Hashable, int] = {}
+        self._request_numbers: dict[Hashable, int] = {}
         self._devices: dict[str, Any] = {}
 
     def destination(self, saved_as: str) -> tuple[Framework, Any]:
@@ -108,18 +108,18 @@ class _Loading:
         return kind, self._devices[kind.name]
 
     def add(self, index: int, template: Any = None, keys: Keys = ()) -> int:
-        """Returns the tensor's place among the results."""
+        """Returns the number of the tensor's request."""
         data, template_kind = self._source.tensor(index), framework_of(template)
         kind, where = self.destination(template_kind.name if template_kind else data.kind.framework)
         if template_kind is not None:
             check_shape(keys, template, _shapes(data))
             where = kind.device_of(template) if self._device is None and kind is template_kind else where
-        place = self._places.setdefault((data.identity or index, kind.name, where), len(self._requests))
-        if place == len(self._requests):
+        request = self._request_numbers.setdefault((data.identity or index, kind.name, where), len(self._requests))
+        if request == len(self._requests):
             name = self._source.names[index]
-            mapped = self._mmap and (place < _MANY_MAPPINGS or data.nbytes >= _WORTH_A_MAPPING)
+            mapped = self._mmap and (request < _MANY_MAPPINGS or data.nbytes >= _WORTH_A_MAPPING)
             self._requests.append(request_for(name, data, kind, self._dtype, where, mapped))
-        return place
+        return request
 
     def read(self, threads: int | None, progress: ProgressArgument) -> list[Any]:
         if list(self._devices) == ["numpy"]:

@@ -8,10 +8,10 @@ from ..delta.link import HOW_TO_POINT, BaseLink, describe, mismatch
 from ..errors import CheckpointError, MissingFileError, UnsupportedError, damaged
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import replaced
 from ..storage.urls import StorageOptions, Url
-from .locations import Location, open_location
+from .detection import Location, open_location
 from .sharded_source import OwnSource, base_reference
 
 
@@ -27,7 +27,7 @@ def open_source(
     Without `require_base`, a base that cannot be opened only fails the reads that need it. `above` has the versions of
     the deltas that led here.
     """
-    location, base = places.with_options(location, storage_options), places.with_options(base, storage_options)
+    location, base = addresses.with_options(location, storage_options), addresses.with_options(base, storage_options)
     if storage_options is None and isinstance(location, Url):
         storage_options = {location.scheme: location.options}
     source, lasting = open_location(location)

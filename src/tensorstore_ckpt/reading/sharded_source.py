@@ -21,14 +21,14 @@ from ..format.limits import MAX_MANIFEST_BYTES
 from ..format.manifest import BaseReference, plain_text
 from ..format.tiling import box_name
 from ..format.tree_json import decode_metadata, decode_tree
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import closed_error, replaced
 from .stored_source import StoredSource
 
 
 def read_index(folder: str, label: str) -> tuple[Index, int]:
     """The index that is there now, and its size."""
-    file = places.open_file(places.join(folder, INDEX_NAME))
+    file = addresses.open_file(addresses.join(folder, INDEX_NAME))
     try:
         if file.size > MAX_MANIFEST_BYTES:
             raise damaged(label, "its index exceeds 1 GiB")
@@ -41,9 +41,9 @@ class ShardedSource(Source):
     format = "sharded"
 
     def __init__(self, path: str) -> None:
-        self.path, self.label = path if places.is_remote(path) else os.path.abspath(path), str(path)
+        self.path, self.label = path if addresses.is_remote(path) else os.path.abspath(path), str(path)
         # A link such as "latest", or the working directory, may have moved on by the time that a piece is opened.
-        self.folder = places.real(path)
+        self.folder = addresses.real(path)
         self.index, self._index_bytes = read_index(self.folder, self.label)
         self.id, self.version = self.index.id, self.index.write_id
         self.names = [name if type(name) is str else plain_text(name, self.label) for name in self.index.tensors.name]
@@ -68,7 +68,7 @@ class ShardedSource(Source):
             raise damaged(self.label, f"{self.names[index]!r} has several boxes, but no grid that fits it")
         chunks = clipped_grid(tiling.shape, kind.chunks).chunks
         array = JoinedArray(tiling, DTYPES[kind.dtype], chunks, partial(self._box, stored))
-        array.remote = places.is_remote(self.folder) or (self.link is not None and self.link.remote)
+        array.remote = addresses.is_remote(self.folder) or (self.link is not None and self.link.remote)
         return TensorData(Kind(kind.framework, None, kind.lossy), (array,), (id(self), stored))
 
     def _box(self, index: int, number: int) -> TensorData:
@@ -92,13 +92,13 @@ class ShardedSource(Source):
         return self._pieces.get(rank) or self._pieces.setdefault(rank, self._open_piece(rank))
 
     def _piece_path(self, rank: int) -> str:
-        return places.join(self.folder, piece_name(self.index.write_id, rank))
+        return addresses.join(self.folder, piece_name(self.index.write_id, rank))
 
     def _open_piece(self, rank: int) -> StoredSource:
         if rank not in self.piece_ids:
             raise damaged(self.label, f"its index gives a box to rank {rank}, which has no piece")
         path = self._piece_path(rank)
-        file = places.store_for(path).open_pooled(
+        file = addresses.store_for(path).open_pooled(
             path, partial(_why_missing, self.folder, self.label, self.index.write_id, rank)
         )
         container = open_located_zip(file) or open_zip(file)
@@ -130,7 +130,7 @@ class ShardedSource(Source):
         return self._index_bytes + sum(self.index.pieces.size)
 
     def paths(self) -> set[str]:
-        own = {self.folder, places.join(self.folder, INDEX_NAME), *map(self._piece_path, self.piece_ids)}
+        own = {self.folder, addresses.join(self.folder, INDEX_NAME), *map(self._piece_path, self.piece_ids)}
         return own | self.link.source.paths() if self.link else own
 
     @property

@@ -33,13 +33,15 @@ class StoredSource(Source):
     def tensor(self, index: int) -> TensorData:
         columns, name = self.manifest.tensors, self.names[index]
         kind, first = self.manifest.kinds[columns.kind[index]], columns.array[index]
-        arrays = tuple([self._array(name, first + place, place) for place in range(len(kind.suffixes))])
+        arrays = tuple(
+            [self._array(name, first + array_number, array_number) for array_number in range(len(kind.suffixes))]
+        )
         data = TensorData(kind, arrays, (id(self), first, kind))
         if kind.encoding is not None and not data.is_consistent():
             raise damaged(self.label, f"the arrays of {name!r} do not fit its encoding")
         return data
 
-    def _array(self, name: str, index: int, place: int) -> StoredArray:
+    def _array(self, name: str, index: int, array_number: int) -> StoredArray:
         if index >= len(self.manifest.arrays.path):
             raise damaged(self.label, f"{name!r} lacks an array")
         entry = array_entry(self.manifest, index)
@@ -52,7 +54,7 @@ class StoredSource(Source):
         counterparts = self.manifest.arrays.base
         if self.link is None or not counterparts or (counterpart := counterparts[index]) is None:
             raise damaged(self.label, f"{name!r} needs a base, but names none")
-        base = (plain_text(counterpart, self.label), place)
+        base = (plain_text(counterpart, self.label), array_number)
         return DeltaArray(name, entry, self.container, self.table, self.link, base)
 
     def tree(self) -> Any:

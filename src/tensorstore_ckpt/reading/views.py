@@ -76,7 +76,7 @@ def _subtree(tree: Any, prefix: str) -> Any:
 
 def _prefixes(tree: Any) -> set[str]:
     names = [tensor_name(keys) for keys, _ in tensor_refs(tree)]
-    return {name[:place] for name in names for place, letter in enumerate(name) if letter in "/."}
+    return {name[:position] for name in names for position, letter in enumerate(name) if letter in "/."}
 
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
@@ -111,29 +111,29 @@ def _renamed_tree(tree: Any, rename: Rename, label: str) -> Any:
     root = _staying(tree, (), "", names | _branch_names(tree, names), branches, moved)
     for name, node in moved:
         # Into the deepest branch on its way. What is left of the name is one key.
-        starts = [name[: place + 1] for place, letter in enumerate(name) if letter == "/"]
+        starts = [name[: position + 1] for position, letter in enumerate(name) if letter == "/"]
         home = next((branches[start] for start in reversed(starts) if start in branches), root)
         home.items.append((name.removeprefix(home.start), node))
     return _built(root)
 
 
 def _new_names(tree: Any, rename: Rename, label: str) -> dict[Keys, str]:
-    places = {tensor_name(keys): keys for keys, _ in tensor_refs(tree)}
+    paths = {tensor_name(keys): keys for keys, _ in tensor_refs(tree)}
     if isinstance(rename, Mapping):
         for old in rename:
-            if old not in places:
-                hint = suggestion(str(old), places, "To change a part of each name, pass a function.")
+            if old not in paths:
+                hint = suggestion(str(old), paths, "To change a part of each name, pass a function.")
                 raise MissingNameError(f"{label!r} has no tensor {old!r} to rename. {hint}")
     elif not callable(rename):
         raise UsageError(f"rename must be a function or a mapping of names, not {rename!r}.")
     old_names: dict[str, str] = {}
-    for old in places:
+    for old in paths:
         new = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
         if not isinstance(new, str):
             raise UsageError(f"rename turned {old!r} into {new!r}. It must give a string.")
         if old_names.setdefault(new, old) != old:
             raise UsageError(f"rename gives both {old_names[new]!r} and {old!r} the name {new!r}. Keep them apart.")
-    return {places[old]: new for new, old in old_names.items()}
+    return {paths[old]: new for new, old in old_names.items()}
 
 
 def _branch_names(tree: Any, names: dict[Keys, str]) -> dict[Keys, str]:

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UsageError, check_options
 from ..format.manifest import STEP_KEY
 from ..format.tree_json import encode_metadata
-from ..storage import places
+from ..storage import addresses
 from ..storage.urls import StorageOptions
 from .names import Names
 
@@ -63,8 +63,8 @@ def checked_base(base: Any, delta: bool, names: Names, storage_options: StorageO
         return None
     if delta or not isinstance(base, str | os.PathLike):
         raise UsageError("A run takes either delta=True, or as base= the path or address of a checkpoint.")
-    path = places.resolve(base, storage_options)
-    store = places.store_for(path)
+    path = addresses.resolve(base, storage_options)
+    store = addresses.store_for(path)
     folder, name = store.split(store.real(path))
     if folder == names.directory and names.step_of(name) is not None:
         raise UsageError(f"The base {path!r} is a step of this run, and may be deleted. Pass delta=True instead.")

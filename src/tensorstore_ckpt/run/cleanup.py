@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..errors import CheckpointError, CorruptError, MissingFileError, UnsupportedError, UsageError
 from ..format.index import INDEX_NAME, attempt_of
 from ..sharded.folder import ABANDONED_SECONDS, clear_failed_attempts, is_sharded
-from ..storage.places import store_for
+from ..storage.addresses import store_for
 from .folder import RunFolder
 from .names import prefixes_among, run_directory
 from .resuming import read_step_with

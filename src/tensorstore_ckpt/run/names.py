@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 
 from ..errors import UnsupportedError, UsageError
-from ..storage import places
-from ..storage.places import store_for
+from ..storage import addresses
+from ..storage.addresses import store_for
 from ..storage.urls import StorageOptions
 
 # Short enough that a temporary name, which is cut, still shows the whole step.
@@ -22,7 +22,7 @@ _TEMPORARY = re.compile(r"\.(.+-\d{8,})\.[tsckp]*\.[0-9a-f]{32}\.tmp")
 def run_directory(directory: object, storage_options: StorageOptions = None) -> str:
     if not isinstance(directory, str | os.PathLike):
         raise UsageError(f"directory must be a path, not a {type(directory).__name__}.")
-    path = places.real(places.resolve(directory, storage_options))
+    path = addresses.real(addresses.resolve(directory, storage_options))
     if not store_for(path).can_list:
         scheme = path.partition("://")[0]
         raise UnsupportedError(

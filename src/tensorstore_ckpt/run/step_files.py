@@ -31,7 +31,7 @@ from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, ShardedSource, base_reference
 from ..sharded.folder import delete_sharded, is_sharded
 from ..state.live import LiveSource
-from ..storage.places import store_for
+from ..storage.addresses import store_for
 from ..storage.store import WORTH_A_THREAD, Listing, Version
 from ..storage.urls import StorageOptions
 from .names import Names

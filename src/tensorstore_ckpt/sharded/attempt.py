@@ -16,7 +16,7 @@ from ..format.sealing import FORMAT_VERSION
 from ..lossy.rules import RuleList
 from ..lossy.source import cast_warnings
 from ..reading.checkpoint import opened
-from ..storage import places
+from ..storage import addresses
 from ..version import __version__
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
@@ -98,4 +98,4 @@ class Attempt:
         """Remove the pieces. Those that a rank is still writing are left for `gc`."""
         discard(self._folder, self._write_id)
         with contextlib.suppress(CheckpointError, OSError):
-            places.store_for(self._folder).delete_folder(self._folder)
+            addresses.store_for(self._folder).delete_folder(self._folder)

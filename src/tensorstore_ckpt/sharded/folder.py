@@ -11,7 +11,7 @@ import time
 from ..errors import CheckpointError, CorruptError, MissingFileError, StorageError, UsageError
 from ..format.index import INDEX_NAME, Index, attempt_of, encode_index, piece_name, started_at
 from ..reading.sharded_source import read_index
-from ..storage.places import store_for
+from ..storage.addresses import store_for
 
 # No save takes this long, so an attempt of this age that has no index has failed.
 ABANDONED_SECONDS = 24 * 3600

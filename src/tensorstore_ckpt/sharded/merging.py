@@ -17,7 +17,7 @@ from .rank_state import Described, Outline, RankSummary
 _DIGEST_BYTES = len(digest(b""))
 
 
-class Team(NamedTuple):
+class OutlineGroup(NamedTuple):
     """The ranks that have one outline."""
 
     outline: Outline
@@ -29,35 +29,35 @@ class Leaf:
 
     __slots__ = ("described", "fingerprint", "holders", "keys")
 
-    def __init__(self, keys: Keys, described: Described, team: int, index: int, fingerprint: bytes | None) -> None:
+    def __init__(self, keys: Keys, described: Described, group: int, index: int, fingerprint: bytes | None) -> None:
         self.keys, self.described, self.fingerprint = keys, described, fingerprint
-        # For each team that has it, its index in that team's outline.
-        self.holders = {team: index}
+        # For each group that has it, its index in that group's outline.
+        self.holders = {group: index}
 
 
 class Merger:
     def __init__(self, summaries: Sequence[RankSummary]) -> None:
-        teams: dict[Outline, list[int]] = {}
+        groups: dict[Outline, list[int]] = {}
         for rank, summary in enumerate(summaries):
-            teams.setdefault(summary.outline, []).append(rank)
-        self.teams = [Team(*team) for team in teams.items()]
+            groups.setdefault(summary.outline, []).append(rank)
+        self.groups = [OutlineGroup(*group) for group in groups.items()]
         # The places of plain values and plain tensors on which the ranks disagree. The lowest rank's is kept.
         self.differing: dict[Keys, None] = {}
         self.tree = self._tree_of(0, summaries)
-        for number in range(1, len(self.teams)):
-            self.tree = self._merge(self.tree, self._tree_of(number, summaries), (), self.teams[number].ranks[0])
-        if any(summary.seats for summary in summaries):
+        for number in range(1, len(self.groups)):
+            self.tree = self._merge(self.tree, self._tree_of(number, summaries), (), self.groups[number].ranks[0])
+        if any(summary.mesh_positions for summary in summaries):
             for leaf in tensors_in(self.tree):
                 self._check_meshes(leaf, summaries)
 
     def _check_meshes(self, leaf: Leaf, summaries: Sequence[RankSummary]) -> None:
         """One key on several meshes is a replica under data parallelism, but two tensors in a pipeline."""
         firsts: dict[Hashable, tuple[int, bytes]] = {}
-        for team, index in leaf.holders.items():
-            for rank in self.teams[team].ranks:
-                if index in summaries[rank].seats:
-                    seat, fingerprint = summaries[rank].seats[index]
-                    first, expected = firsts.setdefault(seat, (rank, fingerprint))
+        for group, index in leaf.holders.items():
+            for rank in self.groups[group].ranks:
+                if index in summaries[rank].mesh_positions:
+                    mesh_position, fingerprint = summaries[rank].mesh_positions[index]
+                    first, expected = firsts.setdefault(mesh_position, (rank, fingerprint))
                     if fingerprint != expected:
                         raise UsageError(
                             f"{location('state', leaf.keys)} has other values on the mesh of rank {rank} than on that "
@@ -66,7 +66,7 @@ class Merger:
                         )
 
     def _tree_of(self, number: int, summaries: Sequence[RankSummary]) -> Any:
-        outline, ranks = self.teams[number]
+        outline, ranks = self.groups[number]
         described = [outline.descriptions[entry] for entry in outline.description]
         plain = [index for index, entry in enumerate(described) if not entry.distributed]
         spans = {index: slice(n * _DIGEST_BYTES, (n + 1) * _DIGEST_BYTES) for n, index in enumerate(plain)}
@@ -112,10 +112,10 @@ class Merger:
     def warnings(self) -> list[str]:
         if not self.differing:
             return []
-        places = [location("state", keys) for keys in self.differing]
-        more = f" and {len(places) - 3:,} more" if len(places) > 3 else ""
+        where = [location("state", keys) for keys in self.differing]
+        more = f" and {len(where) - 3:,} more" if len(where) > 3 else ""
         return [
-            f"The ranks have different values at {', '.join(places[:3])}{more}. Only the lowest rank's are saved. "
+            f"The ranks have different values at {', '.join(where[:3])}{more}. Only the lowest rank's are saved. "
             "To keep them all, give each rank a key of its own, as in {'rng': {rank: state}}."
         ]
 

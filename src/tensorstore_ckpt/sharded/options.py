@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import UnsupportedError, UsageError, check_options
 from ..lossy.rules import RuleList
 from ..parallel import thread_count
-from ..storage import places
+from ..storage import addresses
 from ..writing.options import OPTION_NAMES, Chooser, SaveOptions
 
 
@@ -35,4 +35,4 @@ def checked_options(options: SaveOptions) -> SaveOptions:
 def checked_folder(path: Any, storage_options: Mapping[str, Any] | None) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A sharded checkpoint is a folder. Pass its path, not a {type(path).__name__}.")
-    return places.real(places.resolve(path, storage_options))
+    return addresses.real(addresses.resolve(path, storage_options))

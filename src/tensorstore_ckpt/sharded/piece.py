@@ -17,7 +17,7 @@ from ..format.tiling import box_name
 from ..lossy.rules import Rule, RuleList
 from ..reading.checkpoint import opened
 from ..reading.sharded_source import ShardedSource
-from ..storage import places
+from ..storage import addresses
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from ..writing.session import Session
@@ -51,7 +51,7 @@ def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, optio
             tensors[name], rules[name] = data._replace(identity=None), rule  # The index has the ties.
     if not tensors:
         return None
-    path = places.join(folder, piece_name(write_plan.write_id, write_plan.rank))
+    path = addresses.join(folder, piece_name(write_plan.write_id, write_plan.rank))
     with _base_of_piece(options, write_plan) as base:
         session = Session(path, None, replace(options, base=base, rules=_ChosenRules(rules), container="file"))
         return session.save(tensors)

@@ -100,7 +100,7 @@ _SPREAD_BYTES = 64 << 10
 
 
 class TensorsToWrite(NamedTuple):
-    """The tensors of which a team's ranks may write boxes. In columns, since they are sent once for each rank."""
+    """The tensors of which a group's ranks may write boxes. In columns, since they are sent once for each rank."""
 
     name: list[str]
     index_in_outline: list[int]
@@ -123,14 +123,14 @@ class WritePlan(NamedTuple):
 class Plan:
     def __init__(self, summaries: Sequence[RankSummary], rules: RuleList, chunk_size: int | None) -> None:
         merger = Merger(summaries)
-        self._summaries, self._teams, self._differing = summaries, merger.teams, merger.differing
+        self._summaries, self._groups, self._differing = summaries, merger.groups, merger.differing
         self._chunk_bytes = min(chunk_size or DEFAULT_CHUNK_BYTES, MAX_CHUNK_BYTES)
         self._holdings: dict[Hashable, Holdings] = {}
         self._tilings: dict[Tiling, int] = {}
         self._cut: dict[Hashable, int] = {}
         # For each number of replicas, a heap of the bytes that each has been given.
         self._loads: dict[int, list[tuple[int, int]]] = {}
-        self._tensors_to_write = [TensorsToWrite([], [], [], []) for _ in self._teams]
+        self._tensors_to_write = [TensorsToWrite([], [], [], []) for _ in self._groups]
         self._rules: dict[Rule | None, Rule | None] = {}
         found = tensors_in(merger.tree)
         # Tensors with no values stand in, so that names, ties and rules work as in any save.
@@ -141,7 +141,7 @@ class Plan:
         self.raw_bytes = 0
         for names, data in tied_names(source):
             index, rule = source.indexes[names[0]], rules.rule_for(names, data)
-            tiling, chunks = self._place(names[0], found[index], data, rule)
+            tiling, chunks = self._assign(names[0], found[index], data, rule)
             final = stored.tensor(index)
             kind = JoinedKind(final.kind.framework, final.dtype.name, chunks, final.kind.lossy)
             rows |= dict.fromkeys(names, (kinds.setdefault(kind, len(kinds)), tiling, index))
@@ -153,7 +153,7 @@ class Plan:
         self.warnings = merger.warnings() + rules.warnings()
 
     def _layout(self, leaf: Leaf) -> tuple[tuple[int, int], ...]:
-        return tuple([(team, self._teams[team].outline.layout[index]) for team, index in leaf.holders.items()])
+        return tuple([(group, self._groups[group].outline.layout[index]) for group, index in leaf.holders.items()])
 
     def _identities(self, found: list[Leaf]) -> dict[Leaf, Hashable]:
         """Two tensors are tied if they share memory on every rank that holds any of them."""
@@ -161,16 +161,16 @@ class Plan:
             leaf: (
                 leaf.described,
                 self._layout(leaf),
-                *[self._teams[team].outline.tied_to[index] for team, index in leaf.holders.items()],
+                *[self._groups[group].outline.tied_to[index] for group, index in leaf.holders.items()],
             )
             for leaf in found
         }
 
-    def _place(self, name: str, leaf: Leaf, data: TensorData, rule: Rule | None) -> tuple[int, Shape | None]:
+    def _assign(self, name: str, leaf: Leaf, data: TensorData, rule: Rule | None) -> tuple[int, Shape | None]:
         """Gives out the boxes of a tensor. Returns its tiling, and its chunk shape if it has several boxes."""
         layout = self._layout(leaf)
         if layout not in self._holdings:
-            ranks = sorted((rank, entry) for team, entry in layout for rank in self._teams[team].ranks)
+            ranks = sorted((rank, entry) for group, entry in layout for rank in self._groups[group].ranks)
             held = [(rank, box) for rank, entry in ranks for box in self._summaries[rank].boxes[entry]]
             self._holdings[layout] = Holdings(name, leaf.described.shape, held)
         holdings, chunks = self._holdings[layout], None
@@ -183,8 +183,8 @@ class Plan:
         if key not in self._cut:
             self._cut[key] = self._tilings.setdefault(holdings.tiling(*key[1:]), len(self._tilings))
         rule = self._rules.setdefault(rule, rule)  # Equal ones are then sent once.
-        for team, index in leaf.holders.items():
-            tensors = self._tensors_to_write[team]
+        for group, index in leaf.holders.items():
+            tensors = self._tensors_to_write[group]
             tensors.name.append(name)
             tensors.index_in_outline.append(index)
             tensors.tiling.append(self._cut[key])
@@ -206,8 +206,8 @@ class Plan:
                 boxes[rank].setdefault(number, []).append(tiling.box(cell) if tiling.count > 1 else None)
         tensors = {
             rank: tensors
-            for team, tensors in zip(self._teams, self._tensors_to_write, strict=True)
-            for rank in team.ranks
+            for group, tensors in zip(self._groups, self._tensors_to_write, strict=True)
+            for rank in group.ranks
         }
         return [WritePlan(write_id, base, rank, tensors[rank], boxes[rank]) for rank in range(len(boxes))]
 

@@ -52,8 +52,8 @@ class RankSummary(NamedTuple):
     boxes: list[list[Box]]
     # For each plain tensor in turn, the digest of its first bytes.
     fingerprints: bytes
-    # For each distributed tensor with a `Blocks.seat`, by its index: that, and the digest of this rank's first bytes.
-    seats: dict[int, tuple[Hashable, bytes]]
+    # By the index of each tensor with a `Blocks.mesh_position`: that, and the digest of this rank's first bytes.
+    mesh_positions: dict[int, tuple[Hashable, bytes]]
 
 
 class RankState:
@@ -66,13 +66,13 @@ class RankState:
         self._rows: list[tuple[int, int, int | None]] = []
         self._boxes: list[list[Box]] = []
         self._fingerprints = bytearray()
-        self._seats: dict[int, tuple[Hashable, bytes]] = {}
+        self._mesh_positions: dict[int, tuple[Hashable, bytes]] = {}
         # For each tensor, the value of each of its boxes.
         self._values: list[list[Any]] = []
         tree = msgspec.json.encode(TreeEncoder("state", self._add).encode(state))
         columns = zip(*self._rows, strict=True) if self._rows else ((), (), ())
         outline = Outline(tree, tuple(self._descriptions), *columns)
-        self.summary = RankSummary(outline, self._boxes, bytes(self._fingerprints), self._seats)
+        self.summary = RankSummary(outline, self._boxes, bytes(self._fingerprints), self._mesh_positions)
 
     def _add(self, keys: Keys, value: Any) -> int | None:
         if not (isinstance(value, Blocks) or is_tensor(value)):
@@ -93,8 +93,8 @@ class RankState:
         self._values.append([view for _, view in views])
         if not described.distributed:
             self._fingerprints += _fingerprint(views[0][1])
-        elif views and value.seat is not None:
-            self._seats[index] = value.seat, _fingerprint(views[0][1])
+        elif views and value.mesh_position is not None:
+            self._mesh_positions[index] = value.mesh_position, _fingerprint(views[0][1])
         return index
 
     def stage(self, copy: Callable[[Any], LiveSource]) -> None:

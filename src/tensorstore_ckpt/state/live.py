@@ -122,5 +122,5 @@ class LiveSource(Source):
 
 
 def name_clash(name: str, first: Keys, second: Keys) -> UsageError:
-    places = f"{location('state', first)} and {location('state', second)}"
-    return UsageError(f"{places} would both be named {name!r}. Rename one of them.")
+    where = f"{location('state', first)} and {location('state', second)}"
+    return UsageError(f"{where} would both be named {name!r}. Rename one of them.")

@@ -85,13 +85,13 @@ def may_be_data_parallel(model: Any) -> bool:
 
 def replace_tensors(model: Any, new: dict[int, Any]) -> None:
     """Put each new tensor wherever the one with that id was, so that ties hold."""
-    places = [
+    slots = [
         (module, name, new[id(tensor)])
         for module in model.modules()
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
         if id(tensor) in new
     ]
-    for module, name, tensor in places:
+    for module, name, tensor in slots:
         setattr(module, name, tensor)
 
 

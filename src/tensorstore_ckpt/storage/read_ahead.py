@@ -121,8 +121,8 @@ class ReadAhead:
     def take(self, file: FetchedFile, offset: int, length: int) -> Bytes | None:
         """The bytes from `offset` on, as far as one span has them."""
         starts = self._by_file[file]
-        place = bisect.bisect(starts, (offset, len(self._spans))) - 1
-        if place < 0 or offset >= self._spans[number := starts[place][1]].stop:
+        position = bisect.bisect(starts, (offset, len(self._spans))) - 1
+        if position < 0 or offset >= self._spans[number := starts[position][1]].stop:
             return None
         span = self._spans[number]
         with self._lock:

@@ -1,4 +1,4 @@
-"""What the package needs from a disk, a bucket or a web server. `places.store_for` chooses the one for a path."""
+"""What the package needs from a disk, a bucket or a web server. `addresses.store_for` chooses the one for a path."""
 
 from __future__ import annotations
 

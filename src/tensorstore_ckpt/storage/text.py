@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..errors import UsageError, damaged
-from . import places
+from . import addresses
 from .files import File, cut_short
 
 _LARGEST = 16 << 20
@@ -28,7 +28,7 @@ def decode_text(data: bytes, label: str) -> str:
 
 
 def read_text(path: str) -> str:
-    with contextlib.closing(places.open_file(path)) as file:
+    with contextlib.closing(addresses.open_file(path)) as file:
         if file.size > _LARGEST:
             raise UsageError(f"{path!r} is too large for a file of settings. Check the path.")
         return decode_text(file.read(0, file.size).tobytes(), path)

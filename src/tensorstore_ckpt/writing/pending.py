@@ -18,7 +18,7 @@ from types import FrameType
 
 from ..forks import Process, after_fork
 from ..parallel import Thread
-from ..storage import places
+from ..storage import addresses
 from .catalog import SaveReport
 
 # Every save that is running, or whose error nobody has seen.
@@ -119,7 +119,7 @@ class SaveQueue:
 def wait_before_writing(target: str | None, has_base: bool) -> None:
     """Wait for a save to the same place. With a base, for any: it may be replacing a link of the chain."""
     for save in list(_unsettled):
-        if save._target and (has_base or (target and places.real(target) == save._target)):
+        if save._target and (has_base or (target and addresses.real(target) == save._target)):
             save._thread.join()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import check_options
 from ..lossy.rules import Rules
 from ..progress import ProgressArgument
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 from .catalog import SaveReport
 from .options import OPTION_NAMES, SaveOptions
 from .session import Session

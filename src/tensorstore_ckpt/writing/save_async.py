@@ -9,10 +9,10 @@ from typing import Any
 from ..errors import UsageError
 from ..forks import after_fork
 from ..reading.checkpoint import Checkpoint
-from ..reading.locations import is_location
+from ..reading.detection import is_location
 from ..state.live import LiveSource
 from ..state.snapshot import BufferPool
-from ..storage import places
+from ..storage import addresses
 from .catalog import SaveReport
 from .options import SaveOptions
 from .pending import PendingSave, SaveQueue
@@ -54,4 +54,4 @@ def save_async(state: Any, path: Target, metadata: Mapping[Any, Any] | None = No
         return report
 
     label = repr(os.fspath(path)) if isinstance(path, str | os.PathLike) else "a file object"
-    return _queue.start(write, label, session.path and places.real(session.path))
+    return _queue.start(write, label, session.path and addresses.real(session.path))

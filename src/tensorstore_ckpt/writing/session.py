@@ -27,7 +27,7 @@ from ..parallel import Workers
 from ..progress import Progress
 from ..reading.checkpoint import open_any
 from ..state.live import LiveSource
-from ..storage.places import with_options
+from ..storage.addresses import with_options
 from . import small_tensors
 from .catalog import Catalog, SaveReport
 from .options import Chooser, SaveOptions

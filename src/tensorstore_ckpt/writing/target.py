@@ -12,7 +12,7 @@ from ..containers.directory_writer import DirectoryWriter
 from ..containers.zip_writer import ZipWriter
 from ..errors import UnsupportedError, UsageError
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES
-from ..storage import places
+from ..storage import addresses
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -32,19 +32,19 @@ def container_for(target: Target, container: str | None, write_id: str) -> Conta
         if getattr(target, "closed", False):
             raise UsageError("The file object is closed. Pass an open one.")
         return ZipWriter("<stream>", target)
-    path = places.resolve(target)
+    path = addresses.resolve(target)
     container = container or _container_of(path)
     if container == "directory":
         return DirectoryWriter(path, write_id)
     if container == "hdf5":
-        if places.store_for(path).is_remote:
+        if addresses.store_for(path).is_remote:
             raise UnsupportedError(
                 f"Cannot write {path!r}: HDF5 needs a file that it can seek in. Save a *.tsckpt, or upload one."
             )
         from ..containers.hdf5_writer import Hdf5Writer
 
         return Hdf5Writer(path, write_id)
-    return ZipWriter(str(path), places.store_for(path).stage(path, write_id))
+    return ZipWriter(str(path), addresses.store_for(path).stage(path, write_id))
 
 
 def _container_of(path: str) -> str:
@@ -67,12 +67,12 @@ def protect_source(source: Source, target: str, as_ours: bool, needed_because: s
     `as_ours` says that the copy is in our format. With `needed_because`, no copy can stand in.
     Returns whether the copy will replace the source.
     """
-    place, own = places.real(target), set(map(places.real, source.paths()))
-    if needed_because and any(_holds(place, path) or _holds(path, place) for path in own):
+    real_target, own = addresses.real(target), set(map(addresses.real, source.paths()))
+    if needed_because and any(_holds(real_target, path) or _holds(path, real_target) for path in own):
         cause = needed_because
-    elif place not in own:
+    elif real_target not in own:
         return False
-    elif place != (source.address or "").rstrip("/"):
+    elif real_target != (source.address or "").rstrip("/"):
         cause = "it is a base, a shard or another part of the source"
     elif source.format == "onnx":
         cause = "its graph would be lost"

@@ -15,7 +15,7 @@ from ..format.tree_json import TreeEncoder
 from ..lossy.rules import Rules
 from ..progress import ProgressArgument
 from ..state.live import LiveSource, name_clash
-from ..storage.places import StorageOptions
+from ..storage.urls import StorageOptions
 from .catalog import SaveReport
 from .options import SaveOptions
 from .session import Session, TensorPlan

@@ -23,7 +23,7 @@ from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
 from ...reading.views import narrowed
 from ...state.fit import FitReport, compare
-from ...storage.places import StorageOptions
+from ...storage.urls import StorageOptions
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _OWN_OPTIONS = ("state_dict", "ignore_mismatched_sizes", "output_loading_info", "trust_remote_code", "torch_dtype")

@@ -32,7 +32,7 @@ from ..foreign.source import ForeignSource
 from ..foreign.unreadable import unreadable
 from ..format.index import INDEX_NAME, attempt_of
 from ..format.paths import OWN_FOLDER
-from ..storage import places
+from ..storage import addresses
 from ..storage.files import File, MemoryFile
 from ..storage.local.files import LocalFile
 from ..storage.urls import Url
@@ -67,7 +67,7 @@ def open_location(location: Location) -> tuple[Source, str | bytes]:
         return _open_file(MemoryFile(data), None), data
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"Cannot read a checkpoint from a {type(location).__name__}. Pass a path or bytes.")
-    path = places.resolve(location)
+    path = addresses.resolve(location)
     if isinstance(path, Url):
         source = _open_hub(path) if path.scheme == "hf" else _open_url(path)
         assert source.address is not None
@@ -84,7 +84,7 @@ def _open_url(url: Url) -> Source:
     source = None
     if url.key and not url.endswith("/"):
         with contextlib.suppress(MissingFileError):
-            source = _open_file(places.open_file(url), url)
+            source = _open_file(addresses.open_file(url), url)
     source = source or _open_directory(url)
     source.address = Url(url.rstrip("/") + "/" * url.endswith("/"), url.options, url.user, url.query)
     return source
@@ -94,7 +94,7 @@ def _open_hub(address: Url) -> Source:
     """A file that can be read in parts is; a model, and any other file, goes through the Hub's cache."""
     if (url := hub.uncached_url(address)) is not None:
         try:
-            file = places.open_file(url)
+            file = addresses.open_file(url)
         except MissingFileError:
             return _open_url(Url(f"{url}/", url.options))
         if _open_located(file) or WRITTEN["safetensors"].module.detects(file, file.head()):
@@ -170,7 +170,7 @@ def _open_our_directory(path: str) -> StoredSource:
 
 
 def _open_directory(path: str) -> Source:
-    folder = places.real(path)
+    folder = addresses.real(path)
     if is_ours(path):
         ours = _open_our_directory(path)
         set_folder(ours, folder, in_zarr([OWN_FOLDER, *ours.manifest.arrays.path]))
@@ -185,8 +185,8 @@ def _open_directory(path: str) -> Source:
         raise UnsupportedError(
             f"{path!r} is a folder with no checkpoint, Zarr group or model weights. Name a file in it."
         )
-    weights = places.join(path, weights)
-    source = _open_file(places.open_file(weights), weights)
+    weights = addresses.join(path, weights)
+    source = _open_file(addresses.open_file(weights), weights)
     if isinstance(source, ForeignSource):
         source.read_model_files = partial(model_files.read_folder, folder)
     set_folder(source, folder, _files_of(source, folder, weights))
@@ -208,9 +208,9 @@ def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]
 
 
 def _names_in(folder: str) -> list[str]:
-    names = places.store_for(folder).names(
+    names = addresses.store_for(folder).names(
         folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES)
     )
-    if not names and places.store_for(folder).is_remote:
+    if not names and addresses.store_for(folder).is_remote:
         raise MissingFileError(f"{folder!r} does not exist. Check the address.")
     return names
