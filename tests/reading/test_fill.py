@@ -210,6 +210,66 @@ def test_a_hook_runs_once_and_sees_the_new_weights(fill, tmp_path):
     assert_same(seen, [plain(1)[0].weight.data])
 
 
+class Cached(nn.Linear):
+    """It computes with what it derives from its weight as it loads."""
+
+    def get_extra_state(self):
+        return self.settings
+
+    def set_extra_state(self, state):
+        self.settings.update(state)
+        self.cache = self.weight.data * self.settings["scale"]
+
+
+def _cached(seed):
+    model = plain(seed).append(Cached(2, 2))
+    model[3].settings = {"scale": seed}
+    model.append(nn.ReLU())[4].register_load_state_dict_post_hook(
+        lambda module, keys: setattr(module, "seen", model[0].weight.data.clone())
+    )
+    return model
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_extra_state_and_hooks_come_after_all_the_weights(fill, tmp_path):
+    model, saved = _cached(2), _cached(3)
+    with pytest.raises(tc.UsageError, match="1.bias"):
+        tc.load_into(model, tc.dumps(saved.state_dict() | {"1.bias": torch.ones(9)}))
+    assert_same(model.state_dict(), _cached(2).state_dict())
+    fill(model, saved.state_dict(), tmp_path)
+    assert_same([model[3].cache, model[4].seen], [saved[3].weight.data * 3, saved[0].weight.data])
+
+
+def test_a_meta_model_is_filled_through_its_hooks():
+    (expected, saved), (model, _) = _old_weight_norm(), _old_weight_norm()
+    expected.load_state_dict(saved)
+    assert tc.load_into(model.to("meta"), tc.dumps(saved)).ok
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_a_model_with_a_load_state_dict_of_its_own(fill, tmp_path):
+    class Own(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict(state, strict=False)
+
+    with torch.inference_mode():
+        model = Own(4, 4)
+    saved = plain(1)[0].state_dict()
+    with pytest.raises(tc.UsageError, match="spare"):
+        tc.load_into(model, tc.dumps(saved | {"spare": INPUT}))
+    fill(model, saved, tmp_path)
+    assert_same(model.state_dict(), saved)
+
+
+def test_apply_does_not_take_a_tensor_for_the_base_by_its_wrapper():
+    old = weights(900)
+    into = {"w": old * 2, "ema": {"module.w": old.copy()}}
+    with pytest.raises(tc.BaseMismatchError, match="several places"):
+        tc.apply(tc.dumps({"module.w": old + 1e-6}, base={"module.w": old}), into=into)
+    assert_same(into["w"], old * 2)
+
+
 def test_a_delta_against_other_names_applies_to_them():
     old = weights(900)
     delta, base = tc.dumps({"model.w": old + 1e-6}, base={"module.w": old}), {"module.w": old.copy()}
@@ -245,7 +305,7 @@ def test_untied_weights_in_a_tied_model_load_as_in_torch_with_a_warning():
     untied, model, expected = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(3))
     model[1].weight, expected[1].weight = model[0].weight, expected[0].weight
     expected.load_state_dict(untied.state_dict())
-    with pytest.warns(tc.CheckpointWarning, match="'0.weight' and '1.weight' share their memory"):
+    with pytest.warns(tc.CheckpointWarning, match=r"'0.weight'\] and .*'1.weight'\] share their memory"):
         tc.restore(tc.capture(model=untied), model=model)
     assert_same(model.state_dict(), expected.state_dict())
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -99,8 +98,7 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
     if global_rng and _RNG not in state:
         raise UsageError("The state has no random state. Save one from capture(), or pass global_rng=False.")
     steps: list[Callable[[], object]] = []
-    models: list[tuple[Keys, Any, ModuleFill]] = []
-    tensors = FillPlan()
+    plan = FillPlan()
     for name, value in objects.items():
         found = [
             (keys, leaf)
@@ -112,28 +110,18 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
         for keys, target in found:
             saved = _saved_at(state, keys)
             if is_module(target):
-                models.append((keys, target, fill := _model_fill(target, saved, keys)))
-                steps.append(fill.plan.run)
+                steps.append(_model_step(plan, target, saved, keys))
                 if (gradients := state.get(_GRADIENTS, {}).get(tensor_name(keys))) is not None:
                     steps.append(partial(_set_gradients, target, gradients))
             elif _is_stateful(target):
                 steps.append(_restoring_step(target, saved, keys))
             else:
-                _add_tensor(tensors, target, saved, location("state", keys))
-    with ExitStack() as on_error:  # The hooks of models come first, since only they can still refuse.
-        for keys, model, fill in models:
-            on_error.callback(lambda fill: fill.undo(), fill)
-            fill.run_hooks()
-            if not fill.report.ok:
-                raise _misfit(keys, model, fill.report)
-        on_error.pop_all()
-    for step in (*steps, tensors.run):
+                _add_tensor(plan, target, saved, location("state", keys))
+    for step in (plan.run, *steps):
         step()
     if global_rng:  # Last, since the others may draw numbers.
         set_global_state(state[_RNG])
-    warn(
-        [message for plan in (*(fill.plan for *_, fill in models), tensors) for message in plan.warnings], stacklevel=2
-    )
+    warn(plan.warnings, stacklevel=2)
 
 
 def _saved_at(state: Any, keys: Keys) -> Any:
@@ -164,16 +152,16 @@ def _restoring_step(target: Any, saved: Any, keys: Keys) -> Callable[[], object]
     return partial(target.load_state_dict, saved)
 
 
-def _model_fill(model: Any, saved: Any, keys: Keys) -> ModuleFill:
+def _model_step(plan: FillPlan, model: Any, saved: Any, keys: Keys) -> Callable[[], None]:
     if not isinstance(saved, Mapping) or any(f.name != "torch" for f in map(framework_of, _weights(saved)) if f):
         raise _misfit(keys, model, "The saved state is no dict of torch tensors.")
     if any(getattr(value, "is_meta", False) for value in entries_of(model).values()):
         raise _misfit(keys, model, "It is on the meta device, or offloaded. Fill it with load_into first.")
     fill = ModuleFill(model, saved, read=dict)
-    if not fill.certain_report.ok:
+    if not fill.check():
         raise _misfit(keys, model, fill.report)
-    fill.prepare(None, refuse=False)
-    return fill
+    fill.prepare(plan, lambda name: location("state", (*keys, name)), refuse=False)
+    return fill.finish
 
 
 def _add_tensor(plan: FillPlan, target: Any, saved: Any, label: str) -> None:

@@ -26,7 +26,7 @@ from ..reading.fill import UNCHANGED, Fill, FillPlan
 from ..reading.opener import open_source
 from ..state.live import LiveSource
 from ..state.matching import NameMatcher, PrefixChange
-from ..state.modules import entries_of, is_module, rerun_hooks
+from ..state.modules import entries_of, is_module, post_hooks
 from ..storage.urls import StorageOptions
 
 # The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
@@ -48,8 +48,8 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
         with contextlib.closing(source):
             plan = _plan(source, live, _live_state(into) if hasattr(into, "state_dict") else None)
             _write(plan, *_check(plan, source, live, threads), threads)
-        if is_module(into):
-            rerun_hooks(into)
+        for hook in post_hooks(into) if is_module(into) else ():  # They may derive something from the weights.
+            hook()
         _interrupted.discard(source.version)
     except BaseException as error:
         if not isinstance(error, BaseMismatchError):
@@ -117,14 +117,11 @@ def _targets(source: Source, live: LiveSource) -> list[int]:
             for index, new in zip(found, tensors, strict=True)
         ]
 
-    candidates = [targets(matcher.rewrapped(source.names).__getitem__)]
+    candidates = [targets(PrefixChange())]
     if None in candidates[0]:
-        changes = (
-            change
-            for change in matcher.prefix_changes(source.names[:1])
-            if all(name.startswith(change.cut) for name in source.names)
-        )
-        candidates += map(targets, changes)
+        changes = matcher.prefix_changes(source.names[:1])
+        candidates += [targets(c) for c in changes if all(name.startswith(c.cut) for name in source.names)]
+        candidates.append(targets(matcher.rewrapped(source.names).__getitem__))
     if all(None in found for found in candidates):
         # A prefix may also have been swapped for another, if the delta was saved against those very names.
         for name, new in zip(source.names, tensors, strict=True):
@@ -134,7 +131,7 @@ def _targets(source: Source, live: LiveSource) -> list[int]:
                     candidates.append(targets(change))
                 break
     complete = [[index for index in found if index is not None] for found in candidates if None not in found]
-    if len(complete) == 1:
+    if len(set(map(tuple, complete))) == 1:
         return complete[0]
     if complete:
         raise BaseMismatchError(

@@ -23,6 +23,7 @@ from ..parallel import Task, Workers
 from .engine import reading_ahead
 
 UNCHANGED = "Nothing was changed."
+PARTLY_OVERWRITTEN = "The tensors are partly overwritten. Load another checkpoint into them before you use them."
 _AHEAD_BYTES = 64 << 20
 
 
@@ -87,6 +88,7 @@ class FillPlan:
         memory = fill.live.identity or len(self._by_memory)
         earlier = self._by_memory.setdefault(memory, fill)
         if earlier is fill or earlier.agrees_with(fill):
+            earlier.writes |= fill.writes
             return None
         self._by_memory[memory] = fill
         return earlier
@@ -112,7 +114,7 @@ class FillPlan:
             self.write([fill for fill in self.fills if fill not in shared], threads)
             wanted = {fill: self._write_twice(fill, threads) for fill in self.fills if fill in shared}
         except CheckpointError as error:
-            error.add_note("The tensors are partly overwritten. Load another checkpoint into them before you use them.")
+            error.add_note(PARTLY_OVERWRITTEN)
             raise
         lost = {fill for fill, copy in wanted.items() if not same_values(fill.live, copy.live)}
         self.warnings += [conflict(first.name, second.name) for first, second in pairs if lost & {first, second}]

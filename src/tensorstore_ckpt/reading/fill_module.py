@@ -1,41 +1,35 @@
-"""Fills a torch module as its `load_state_dict` would: through its hooks where it has any, and else as a stream."""
+"""Fills a torch module as its `load_state_dict` would: as a stream where it is plain, and else through its hooks."""
 
 from __future__ import annotations
 
-import copy
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..errors import UnsupportedError, UsageError
+from ..errors import CheckpointError, UnsupportedError, UsageError
 from ..format.grid import Shape
+from ..state import modules
 from ..state.fit import FitReport, compare
 from ..state.live import describe_tensor, is_tensor
 from ..state.matching import NameMatcher
-from ..state.modules import (
-    backup,
-    entries_of,
-    hooked_parts,
-    is_offloaded,
-    may_be_data_parallel,
-    replace_tensors,
-    shape_of,
-)
-from .fill import UNCHANGED, Fill, FillPlan, conflict
+from ..state.modules import shape_of
+from .fill import PARTLY_OVERWRITTEN, UNCHANGED, Fill, FillPlan, conflict
 
 
 class ModuleFill:
-    """Made, it has changed nothing. `run_hooks` can still be undone, and `plan.run` then writes the rest."""
+    """`check` and `prepare` leave the model as it is. Then the plan is run, and `finish` does the rest."""
 
     def __init__(
         self, model: Any, saved: Mapping[str, Any], read: Callable[[Any], Any], all_saved: Collection[str] = ()
     ) -> None:
         """The tensors in `saved` may be lazy, and `read` gives their values. `all_saved` is before any prefix."""
         self._model, self._read, self._all_saved = model, read, all_saved
-        self._entries, self._parts = entries_of(model), hooked_parts(model)
-        names = NameMatcher(self._entries).rewrapped(saved, may_be_data_parallel(model))
+        self._entries = modules.entries_of(model)
+        self._converting, self._forgiving = modules.converting_parts(model), modules.forgiving_parts(model)
+        names = NameMatcher(self._entries).rewrapped(saved, modules.may_be_data_parallel(model))
         self._saved = {names[name]: value for name, value in saved.items()}
         self._versions = getattr(saved, "_metadata", None) if list(self._saved) == list(saved) else None
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
@@ -44,19 +38,13 @@ class ModuleFill:
         for name, value in self._entries.items():
             if id(value) in own and shape_of(value) is not None:
                 self._ties.setdefault(id(value), []).append(name)
-        self.report = self._compare(self._entries)
-        # One saved name serves all the names of a tied tensor.
-        self._served = {
-            name: self._saved[found]
-            for names in self._ties.values()
-            for found in names
-            if found in self._saved and found not in self.report.misshapen
-            for name in names
-        } | self._saved
-        self.plan = FillPlan()
-        self._streamed: set[str] = set()
+        self.report = self._by_names = self._compare(self._entries)
+        # The entries that `load_state_dict` need not fill, because the stream does or nothing fits them.
+        self._streamed = {
+            name for names in self._ties.values() if not any(map(self._is_converted, names)) for name in names
+        }
+        # What takes the place of the tensors on the meta device, by their ids.
         self._new: dict[int, Any] = {}
-        self.undo: Callable[[], None] = lambda: None
 
     def _compare(self, entries: Mapping[str, Any]) -> FitReport:
         wanted = {name: None if _is_extra_state(name) else shape_of(value) for name, value in entries.items()}
@@ -64,132 +52,141 @@ class ModuleFill:
         saved |= {name: () for name, shape in saved.items() if shape == (1,) and wanted.get(name) == ()}  # As in torch.
         return compare(wanted, saved, self._ties.values(), self._all_saved)
 
-    def _is_hooked(self, name: str) -> bool:
-        return name.startswith(tuple(self._parts))
-
-    @property
-    def certain_report(self) -> FitReport:
-        """The misfits that no hook can mend."""
-        report = self.report
-        return replace(
-            report,
-            missing=tuple(name for name in report.missing if not self._is_hooked(name)),
-            unexpected=tuple(name for name in report.unexpected if not self._is_hooked(name)),
-            misshapen={name: shapes for name, shapes in report.misshapen.items() if not self._is_hooked(name)},
-        )
+    def _is_converted(self, name: str) -> bool:
+        return name.startswith(tuple(self._converting))
 
     @property
     def loads_anything(self) -> bool:
         return not self._entries or bool(self._entries.keys() - {*self.report.missing, *self.report.misshapen})
 
-    def prepare(self, device: Any, refuse: bool) -> None:
-        """Plan the stream. Without `refuse`, values that torch would lose in silence give warnings and not errors."""
-        if is_offloaded(self._model):
+    def check(self) -> FitReport:
+        """Where names and shapes cannot tell what the model takes, its `load_state_dict` is tried, and undone."""
+        report, parts = self.report, self._converting | self._forgiving
+        misfits = (*report.missing, *report.unexpected, *report.misshapen)
+        tied = {name for names in self._ties.values() for name in names}
+        computed = [
+            name for name in self._saved if name in self._entries and not (name in tied or _is_extra_state(name))
+        ]
+        if computed or any(name.startswith(tuple(parts)) for name in misfits):
+            undo = modules.backup(self._model, [*self._converting.values(), *self._forgiving.values()])
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.report = self._try(self._values(extra_state=False))
+            finally:
+                undo()
+        return self.report
+
+    def _try(self, values: dict[str, Any]) -> FitReport:
+        try:
+            return self._hand_over(values, {})
+        except CheckpointError:
+            raise
+        except Exception as error:
+            # torch tells of shapes only in words. By now the hooks have resized what they can.
+            now = modules.entries_of(self._model)
+            if misshapen := {n: s for n, s in self._compare(now).misshapen.items() if n not in self._streamed}:
+                return self._hand_over(values | {name: now[name] for name in misshapen}, misshapen)
+            if self.report.ok:
+                raise UsageError(f"The model's load_state_dict fails. {UNCHANGED} {error}") from error
+            return self.report
+
+    def prepare(self, plan: FillPlan, label: Callable[[str], str], device: Any = None, refuse: bool = True) -> None:
+        """Without `refuse`, values that torch would lose in silence give warnings and not errors."""
+        if modules.is_offloaded(self._model):
             raise UnsupportedError(
                 f"accelerate has offloaded the model, and would go on using its old weights. {UNCHANGED} "
                 "Load before you offload, or call accelerate.hooks.remove_hook_from_module(model, recurse=True)."
             )
+        self._plan, unfilled = plan, {*self.report.missing, *self.report.misshapen}
         for names in self._ties.values():
-            found = [name for name in names if name in self._saved and name not in self.report.misshapen]
-            tensor = self._entries[names[0]]
-            if not found:
-                continue
-            if tensor.is_meta:
+            found = [name for name in names if name in self._saved and name not in unfilled]
+            tensor, streams = self._entries[names[0]], names[0] in self._streamed
+            if tensor.is_meta and (found or not (streams or unfilled.intersection(names))):
                 tensor = self._new.setdefault(id(tensor), _made_like(tensor, device))
-            streams = not (tensor.is_sparse or any(map(self._is_hooked, names)))
-            streams &= all(_saved_shape(self._saved[name]) == shape_of(tensor) for name in found)
-            self._streamed.update(names if streams else ())
-            for name in found if streams or len(found) > 1 else ():
-                self._add(name, tensor, streams, refuse)
-
-    def _add(self, name: str, tensor: Any, streams: bool, refuse: bool) -> None:
-        try:
-            fill = Fill.of(repr(name), describe_tensor(self._saved[name]), tensor, writes=streams)
-        except UnsupportedError as error:
+            alike = [name for name in found if _saved_shape(self._saved[name]) == shape_of(tensor)]
+            streams = streams and alike == found and not tensor.is_sparse
+            try:
+                fills = [Fill.of(label(n), describe_tensor(self._saved[n]), tensor, writes=streams) for n in alike]
+            except UnsupportedError as error:
+                if refuse:
+                    raise UnsupportedError(f"Cannot load {alike[0]!r} in place: {error} {UNCHANGED}") from None
+                fills, streams = [], False
             if not streams:
-                return
-            raise UnsupportedError(f"Cannot load {name!r} in place: {error} {UNCHANGED}") from None
-        if streams and not fill.type_fits():
-            cause = f"{name!r} was saved as {fill.saved.dtype.name}, which the model's {tensor.dtype} cannot hold."
-            if refuse:
-                raise UsageError(f"{cause} {UNCHANGED}")
-            self.plan.warnings.append(f"{cause} Give it another type.")
-        if earlier := self.plan.add(fill):
-            if refuse:
-                raise UsageError(
-                    f"{earlier.name} and {name!r} are one tensor in the model, but were saved with different values. "
-                    f"{UNCHANGED} Untie them in the model."
-                )
-            self.plan.warnings.append(conflict(earlier.name, fill.name))
+                self._streamed.difference_update(names)
+            for fill in fills:
+                _add(plan, fill, refuse)
 
-    def run_hooks(self) -> None:
-        """Give `load_state_dict` all that is not streamed, and bring `report` up to date. On an error, call `undo`."""
-        skipped = {*self._streamed, *self.certain_report.misshapen, *self.certain_report.unexpected}
-        rest = {name: value for name, value in self._served.items() if name not in skipped}
-        values = self._read(rest) if rest else {}
-        if not (values or self._new):
+    def finish(self) -> None:
+        """After the stream, so that every hook sees the new weights."""
+        modules.replace_tensors(self._model, self._new)
+        if not (self._converting or modules.post_hooks(self._model) or self._entries.keys() - self._streamed):
             return
-        others = {name.rpartition(".")[0] for name in values if not (self._is_hooked(name) or _is_extra_state(name))}
-        self.undo = backup(self._model, [*self._parts.values(), *map(self._model.get_submodule, others)])
-        replace_tensors(self._model, self._new)
-        if values:
-            self._hand_over(values)
-
-    def _hand_over(self, values: dict[str, Any]) -> None:
         try:
-            keys, misshapen = self._load_state_dict(values), {}
+            values = self._values(extra_state=True)
+            report = self._hand_over(values, self.report.misshapen)
         except Exception as error:
-            # torch tells of shapes only in words. By now the hooks have resized what they can.
-            misshapen = {n: s for n, s in self._compare(entries_of(self._model)).misshapen.items() if n in values}
-            if not misshapen:
-                raise UsageError(f"The model's load_state_dict fails. {UNCHANGED} {error}") from error
-            values = {name: value for name, value in values.items() if name not in misshapen}
-            keys = self._load_state_dict(values)
-        unexpected = list(getattr(keys, "unexpected_keys", ()))
+            error.add_note(PARTLY_OVERWRITTEN)
+            raise
+        if news := {*report.missing, *report.unexpected} - {*self.report.missing, *self.report.unexpected}:
+            self._plan.warnings.append(f"The model's load_state_dict did not take {sorted(news)}. Check its hooks.")
+        for name, tensor in modules.entries_of(self._model).items():
+            if name not in self._streamed and _are_cast(values.get(name), tensor):
+                self._plan.note_cast(repr(name), values[name], tensor)
+
+    def _values(self, extra_state: bool) -> dict[str, Any]:
+        """The whole state, as torch would get it. A streamed entry is the model's own tensor, and is not read."""
+        saved = {
+            name: self._saved[n] for names in self._ties.values() for n in names if n in self._saved for name in names
+        }
+        saved = {
+            name: value for name, value in (saved | self._saved).items() if extra_state or not _is_extra_state(name)
+        }
+        kept = self._streamed | (self.report.misshapen.keys() if extra_state else set())
+        own = {name: self._new.get(id(self._entries[name]), self._entries[name]) for name in kept if name in saved}
+        wanted = (name for name in saved if name not in own and (name in self._entries or self._is_converted(name)))
+        return saved | own | self._read({name: saved[name] for name in wanted})
+
+    def _hand_over(self, values: dict[str, Any], misshapen: dict[str, tuple[Shape, Shape]]) -> FitReport:
+        state: Any = OrderedDict(values)
+        state._metadata, before = self._versions, self._by_names
+        if self._versions is None:
+            # With no version a module takes its oldest layout, which suits one whose entries are not all there.
+            lacking = {name.rpartition(".")[0] for name in before.missing}
+            state._metadata = {n: v for n, v in getattr(self._entries, "_metadata", {}).items() if n not in lacking}
+        keys = modules.load_leniently(self._model, state)
+        missing, unexpected = (
+            getattr(keys, "missing_keys", before.missing),
+            getattr(keys, "unexpected_keys", before.unexpected),
+        )
         if ignored := [name for name in unexpected if name in self._entries]:
             raise UsageError(
                 f"The model's load_state_dict does not take {ignored[:3]}, which its state_dict gives. {UNCHANGED} "
                 "Pass the module that has these weights, or build the model anew from them."
             )
-        missing = getattr(keys, "missing_keys", self.report.missing)
-        certain = self.certain_report
-        self.report = replace(
-            certain,
-            missing=(*certain.missing, *(name for name in missing if self._is_hooked(name) and name not in misshapen)),
-            unexpected=(*certain.unexpected, *unexpected),
-            misshapen=certain.misshapen | misshapen,
+        missing = [name for name in missing if name not in self._saved or not _is_extra_state(name)]
+        unexpected = [*unexpected, *(name for name in before.unexpected if name not in values)]
+        misshapen = {name: shapes for name, shapes in before.misshapen.items() if name in self._streamed} | misshapen
+        return replace(
+            before if missing else FitReport(),
+            missing=tuple(missing),
+            unexpected=tuple(unexpected),
+            misshapen=misshapen,
         )
-        if not self.report.missing:
-            self.report = replace(self.report, suggested_prefix=None, suggested_submodule=None)
-        for name, tensor in entries_of(self._model).items():
-            if _are_cast(values.get(name), tensor):
-                self.plan.note_cast(repr(name), values[name], tensor)
 
-    def _load_state_dict(self, values: dict[str, Any]) -> Any:
-        state: Any = OrderedDict(values)
-        state._metadata = self._versions
-        if self._versions is None:
-            # With no version a module takes its oldest layout, which suits one whose entries are not all there.
-            lacking = {name.rpartition(".")[0] for name in self.report.missing}
-            state._metadata = {n: v for n, v in getattr(self._entries, "_metadata", {}).items() if n not in lacking}
-        return self._model.load_state_dict(state, strict=False)
 
-    def try_hooks(self) -> FitReport:
-        """The report that `run_hooks` would give. The hooks run on a copy, and only if the names or shapes differ."""
-        if self.report == self.certain_report:
-            return self.report
-        plain = {id(t): t for t in (*self._model.parameters(), *self._model.buffers())}
-        for part in self._parts.values():
-            for tensor in (*part.parameters(), *part.buffers()):
-                plain.pop(id(tensor), None)
-        trial = copy.copy(self)
-        try:
-            trial._model = copy.deepcopy(self._model, plain)
-            trial._streamed = {name for name in self._entries if not self._is_hooked(name)}
-            trial.run_hooks()
-        except Exception:  # It cannot be copied, or the base is missing. The names and shapes stand.
-            return self.report
-        return trial.report
+def _add(plan: FillPlan, fill: Fill, refuse: bool) -> None:
+    if fill.writes and not fill.type_fits():
+        cause = f"{fill.name} was saved as {fill.saved.dtype.name}, which the model's {fill.target.dtype} cannot hold."
+        if refuse:
+            raise UsageError(f"{cause} {UNCHANGED}")
+        plan.warnings.append(f"{cause} Give it another type.")
+    if earlier := plan.add(fill):
+        if refuse:
+            raise UsageError(
+                f"{earlier.name} and {fill.name} are one tensor in the model, but were saved with different values. "
+                f"{UNCHANGED} Untie them in the model."
+            )
+        plan.warnings.append(conflict(earlier.name, fill.name))
 
 
 def _is_extra_state(name: str) -> bool:
@@ -205,9 +202,8 @@ def _are_cast(values: Any, tensor: Any) -> bool:
     if shape_of(values) is None or shape_of(values) != shape_of(tensor) or values.dtype == tensor.dtype:
         return False
     torch = sys.modules["torch"]
-    return all(
-        type(t.data) is torch.Tensor and not (t.is_meta or t.is_sparse or t.is_quantized) for t in (values, tensor)
-    )
+    dense = (type(t.data) is torch.Tensor and t.layout == torch.strided for t in (values, tensor))
+    return all(dense) and not any(t.is_meta or t.is_quantized for t in (values, tensor))
 
 
 def _made_like(template: Any, device: Any) -> Any:

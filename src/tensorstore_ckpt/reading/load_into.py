@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from ..arrays.source import LazyTensor, Source, lazy_tree
-from ..errors import UsageError, warn
+from ..errors import NotFoundError, UsageError, warn
 from ..frameworks.registry import framework_named
 from ..state.fit import FitReport
 from ..state.live import LiveSource, is_tensor
 from ..state.modules import entries_of, is_module
 from ..storage.urls import StorageOptions
 from .checkpoint import AnySource, Checkpoint, opened
-from .fill import UNCHANGED
+from .fill import UNCHANGED, FillPlan
 from .fill_module import ModuleFill
 from .load import load
 from .views import Rename, narrowed, renamed
@@ -28,10 +29,13 @@ def check_fit(
     rename: Rename | None = None,
     storage_options: StorageOptions = None,
 ) -> FitReport:
-    """What `load_into` would report. It changes nothing, and reads only the manifest unless hooks may mend a misfit."""
+    """What `load_into` would report. It changes nothing, and reads only the manifest unless hooks must be tried."""
     _check_model(model)
     with opened(path, require_base=False, storage_options=storage_options) as whole:
-        return _fill_of(model, whole, prefix, rename).try_hooks()
+        fill = _fill_of(model, whole, prefix, rename)
+        with contextlib.suppress(NotFoundError):  # With no base, the names and shapes stand.
+            fill.check()
+        return fill.report
 
 
 def load_into(
@@ -54,31 +58,22 @@ def load_into(
     _check_model(model)
     device = framework_named("torch").device(device)
     with opened(path, base, storage_options=storage_options) as whole:
-        fill = _fill_of(model, whole, prefix, rename)
-
-        def refuse(misfit: FitReport) -> None:
-            if strict and not misfit.ok:
-                remedy = "Nothing was changed; strict=False loads what fits."
-                raise UsageError(f"{whole.label!r} does not fit the model. {remedy}\n{fill.report}")
-
-        refuse(fill.certain_report)
-        fill.prepare(device, refuse=True)
-        had_meta = _on_meta(model)
-        try:
-            fill.run_hooks()
-            refuse(fill.report)
-            if not fill.loads_anything:
-                raise UsageError(f"Nothing in {whole.label!r} fits the model. {UNCHANGED}\n{fill.report}")
-            fill.plan.run()
-        except BaseException:
-            fill.undo()
-            raise
+        fill, plan, had_meta = _fill_of(model, whole, prefix, rename), FillPlan(), _on_meta(model)
+        if not (report := fill.check()) and strict:
+            raise UsageError(
+                f"{whole.label!r} does not fit the model. Nothing was changed; strict=False loads what fits.\n{report}"
+            )
+        if not fill.loads_anything:
+            raise UsageError(f"Nothing in {whole.label!r} fits the model. {UNCHANGED}\n{report}")
+        fill.prepare(plan, repr, device)
+        plan.run()
+        fill.finish()
     if (empty := _on_meta(model)) and empty != had_meta:
-        fill.plan.warnings.append(
+        plan.warnings.append(
             f"{whole.label!r} has no values for {empty}, which stay on the meta device. Create them before use."
         )
-    warn(fill.plan.warnings, stacklevel=2)
-    return fill.report
+    warn(plan.warnings, stacklevel=2)
+    return report
 
 
 def _check_model(model: Any) -> None:

@@ -14,7 +14,7 @@ _MOST_CANDIDATES = 8
 # What torch.compile, FSDP and activation checkpointing add, at any depth.
 _WRAPPERS = re.compile(r"(?<![^/.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # What DistributedDataParallel adds. Any submodule may have this name, so it counts only at the start of every name.
-_DATA_PARALLEL = "module."
+_DATA_PARALLEL = re.compile(r"^(?:module\.)*")
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,17 @@ class NameMatcher:
             found.update(PrefixChange(added=added) for added in additions if added)
         return found
 
-    def rewrapped(self, names: Collection[str], data_parallel: bool = True) -> dict[str, str]:
-        """Each of `names` with our wrappers in place of its own. It need only lie in one of our modules."""
+    def rewrapped(self, names: Collection[str], may_add_module: bool = True) -> dict[str, str]:
+        """Each of `names` with our wrappers in place of its own. It need only lie in one of our modules.
+
+        Without `may_add_module`, a "module." that only our names have is no wrapper's.
+        """
         same = dict(zip(names, names, strict=True))
         if self._indexes.keys() >= same.keys():
             return same
-        exact = {bare: name for name, bare in unwrapped(self._names, data_parallel).items()}
+        if not may_add_module and _data_parallel_length(self._names) > _data_parallel_length(same):
+            return same
+        exact = {bare: name for name, bare in unwrapped(self._names).items()}
         # The modules on the way to our tensors, by what they are called with no wrapper.
         modules: dict[str, str] = {}
         for bare, name in exact.items():
@@ -98,7 +103,7 @@ class NameMatcher:
             outer = _WRAPPERS.sub("", name).removesuffix(bare)
             modules |= {start.removeprefix(outer): ours for start, ours in starts.items() if start.startswith(outer)}
         renamed = {}
-        for name, bare in unwrapped(same, data_parallel).items():
+        for name, bare in unwrapped(same).items():
             parents = (bare.removesuffix(ending) for ending in _endings(bare))
             module = max((start for start in parents if start in modules), key=len, default="")
             nearest = modules.get(module, "") + bare.removeprefix(module)
@@ -106,9 +111,12 @@ class NameMatcher:
         return renamed if len(set(renamed.values())) == len(renamed) else same
 
 
-def unwrapped(names: Collection[str], data_parallel: bool = True) -> dict[str, str]:
+def _data_parallel_length(names: Iterable[str]) -> int:
+    """Of the start that all the names owe to data parallelism."""
+    return min((len(_DATA_PARALLEL.findall(_WRAPPERS.sub("", name))[0]) for name in names), default=0)
+
+
+def unwrapped(names: Collection[str]) -> dict[str, str]:
     """Each name as it would be with no wrapper around its modules."""
-    bare = {name: _WRAPPERS.sub("", name) for name in names}
-    if data_parallel and all(name.startswith(_DATA_PARALLEL) for name in bare.values()):
-        return {name: rest.removeprefix(_DATA_PARALLEL) for name, rest in bare.items()}
-    return bare
+    start = _data_parallel_length(names)
+    return {name: _WRAPPERS.sub("", name)[start:] for name in names}

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from ..format.grid import Shape
-
-_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
-_METHODS = ("_load_from_state_dict", "_save_to_state_dict")
-_ROOT_METHODS = ("load_state_dict", "state_dict")
 
 
 def is_module(value: Any) -> bool:
@@ -24,9 +23,10 @@ def shape_of(value: Any) -> Shape | None:
     return tuple(value.shape) if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value) else None
 
 
-def _overrides(module: Any, names: Iterable[str]) -> bool:
-    plain = sys.modules["torch"].nn.Module
-    return any(getattr(getattr(module, name), "__func__", None) is not getattr(plain, name) for name in names)
+def _overrides(module: Any, *names: str) -> bool:
+    """What torch's own norm layers override only fills in or refuses old names, and does not count."""
+    methods = (getattr(getattr(module, name), "__func__", None) for name in names)
+    return not all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods)
 
 
 def entries_of(module: Any) -> Any:
@@ -37,34 +37,49 @@ def entries_of(module: Any) -> Any:
         return module.state_dict()
 
 
-def hooked_parts(model: Any) -> dict[str, Any]:
-    """The outermost modules that are not plain, by the start of their names. Only `load_state_dict` can fill them."""
-    if _overrides(model, _ROOT_METHODS):
-        return {"": model}
-    torch = sys.modules["torch"]
+def _parts(model: Any, counts: Callable[[Any], object]) -> dict[str, Any]:
+    """The outermost modules that count, by the start of their names."""
     parts: dict[str, Any] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         start = f"{name}." if name else ""
-        odd = any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in _own_tensors(module))
-        hooked = odd or any(getattr(module, hooks) for hooks in _HOOKS) or _overrides(module, _METHODS)
-        if hooked and not start.startswith(tuple(parts)):
+        if counts(module) and not start.startswith(tuple(parts)):
             parts[start] = module
     return parts
 
 
-def rerun_hooks(model: Any) -> None:
-    """After its tensors were written in place: load them once more, so that hooks derive from them what they would."""
-    parts = hooked_parts(model)
-    modules = [module for part in parts.values() for module in part.modules()]
-    if any(
-        m._load_state_dict_pre_hooks or m._load_state_dict_post_hooks or _overrides(m, _METHODS[:1]) for m in modules
-    ):
-        state = model.state_dict()
-        for name in [name for name in state if not name.startswith(tuple(parts))]:
-            del state[name]
-        inference = any(tensor.is_inference() for tensor in model.parameters())
-        with sys.modules["torch"].inference_mode(inference):
-            model.load_state_dict(state, strict=False)
+def _converts(module: Any) -> bool:
+    torch = sys.modules["torch"]
+    odd = any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in _own_tensors(module))
+    hooked = module._load_state_dict_pre_hooks or module._state_dict_hooks
+    return bool(odd or hooked or _overrides(module, "_load_from_state_dict", "_save_to_state_dict"))
+
+
+def converting_parts(model: Any) -> dict[str, Any]:
+    """Those that may change names or values as they load, so that only `load_state_dict` can fill them."""
+    return {"": model} if _overrides(model, "load_state_dict", "state_dict") else _parts(model, _converts)
+
+
+def forgiving_parts(model: Any) -> dict[str, Any]:
+    """Those that take values as they are, but may do without some."""
+    plain = sys.modules["torch"].nn.Module._load_from_state_dict
+    return _parts(model, lambda m: m._load_state_dict_post_hooks or type(m)._load_from_state_dict is not plain)
+
+
+def post_hooks(model: Any) -> list[Callable[[], object]]:
+    """Children's first. One in a module that converts may be the second half of a pair, and is left out."""
+    keys = sys.modules["torch"].nn.modules.module._IncompatibleKeys
+    hooks = [hook for child in model.children() for hook in post_hooks(child)]
+    own = () if _converts(model) else model._load_state_dict_post_hooks.values()
+    return hooks + [partial(hook, model, keys([], [])) for hook in own]
+
+
+def load_leniently(model: Any, state: Any) -> Any:
+    """`load_state_dict`, and what it returns."""
+    parameters = inspect.signature(model.load_state_dict).parameters.values()
+    lenient = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
+    inference = any(shape_of(t) is not None and t.is_inference() for t in (*model.parameters(), *model.buffers()))
+    with sys.modules["torch"].inference_mode() if inference else contextlib.nullcontext():
+        return model.load_state_dict(state, **({"strict": False} if lenient else {}))
 
 
 def _own_tensors(module: Any) -> list[Any]:
@@ -110,8 +125,8 @@ def backup(model: Any, parts: Iterable[Any]) -> Callable[[], None]:
         for tensor, kind, memory, values in kept:
             with torch.inference_mode(memory.is_inference()), torch.no_grad():
                 tensor.__class__, tensor.data = kind, memory  # A hook may have made it anew, or resized it.
-                if values is not None:
-                    memory.copy_(values)
+                with contextlib.suppress(RuntimeError):  # It is expanded, and so was not written to either.
+                    memory.copy_(memory if values is None else values)
 
     return undo
 
