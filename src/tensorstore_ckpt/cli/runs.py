@@ -14,7 +14,6 @@ from ..errors import UnsupportedError, UsageError, storage_errors, suggestion
 from ..run.cleanup import collect_garbage, collect_pieces, find_run
 from ..run.history import StepRecord
 from . import options
-from . import runs as curves
 from .output import counted, print_json, print_table, say, share, size
 
 _WIDTH = 40
@@ -34,7 +33,7 @@ def sparkline(values: Sequence[float]) -> str:
     )
 
 
-def plot(curves: Mapping[str, Mapping[int, float]], kept: Sequence[int], path: str) -> None:
+def draw(curves: Mapping[str, Mapping[int, float]], kept: Sequence[int], path: str) -> None:
     if not curves:
         raise UsageError("The run has no metrics to plot. Pass metrics= to save, or call record.")
     try:
@@ -83,7 +82,7 @@ def log(
         for name in metric or names
     }
     if plot is not None:
-        curves.plot(series, list(folder.files), plot)
+        draw(series, list(folder.files), plot)
     if as_json:
         damaged = {step: str(error) for step, error in folder.corrupt.items()}
         print_json({"steps": list(folder.files), "damaged": damaged, "history": records, "statistics": totals})
@@ -97,9 +96,7 @@ def log(
     if series:
         say()
     values = {name: list(curve.values()) for name, curve in series.items()}
-    print_table(
-        ([name, curves.sparkline(line), f"{line[0]:.5g} -> {line[-1]:.5g}"] for name, line in values.items()), "<<<"
-    )
+    print_table(([name, sparkline(line), f"{line[0]:.5g} -> {line[-1]:.5g}"] for name, line in values.items()), "<<<")
     say()
     for step, error in folder.corrupt.items():
         say(f"Step {step} does not open. {error}")
