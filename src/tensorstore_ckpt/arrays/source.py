@@ -157,7 +157,7 @@ class SourceView(Source):
 
 def flattened(source: Source) -> Source:
     """Its tensors alone, in one dict by their names."""
-    return SourceView(source, {name: TensorRef(index) for index, name in enumerate(source.names)})
+    return SourceView(source, {name: TensorRef(index) for name, index in source.indexes.items()})
 
 
 class LazyTensor:

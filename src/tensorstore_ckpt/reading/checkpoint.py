@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any, TypeAlias
 
-from ..arrays.source import Source
+from ..arrays.source import Source, flattened
 from ..caching import cached_property
 from ..errors import MissingNameError, UsageError, suggestion
 from ..format.dtypes import cast_target
@@ -87,7 +87,7 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
         progress: ProgressArgument = None,
     ) -> Iterator[tuple[str, Any]]:
         """Each name with its values, in the order of the file. It holds 64 MiB of read-ahead, or one larger tensor."""
-        source, target = narrowed(self._source, None, select), cast_target(dtype)
+        source, target = narrowed(flattened(self._source), None, select), cast_target(dtype)
         requests = []
         for index in range(len(source.names)):
             data = source.tensor(index)
