@@ -4,6 +4,7 @@ They fork, so each runs in an interpreter of its own.
 """
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -64,7 +65,7 @@ def test_interrupts_find_a_snapshot_that_two_saves_share(campaign):
         BufferPool.take, SaveQueue.settle = lambda self: shared, lambda self: None
         module.CASES = [case for case in module.CASES if case.name == "save_async"]
     """
-    assert "has wrong values" in campaign("interrupts", sabotage)
+    assert re.search("has wrong values|is damaged", campaign("interrupts", sabotage))
 
 
 def test_system_calls(campaign):

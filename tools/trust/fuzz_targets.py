@@ -41,8 +41,8 @@ def cut_off_the_network() -> None:
     def no_socket(event: str, arguments: object) -> None:
         require(not event.startswith("socket."), f"a fuzzed file led to {event}")
 
-    require(hasattr(opener, "_follow_hint"), "hints are now followed elsewhere, so the fuzzer could reach the network")
-    opener._follow_hint = no_hint
+    require(hasattr(opener, "follow_hint"), "hints are now followed elsewhere, so the fuzzer could reach the network")
+    opener.follow_hint = no_hint
     sys.modules["obstore"] = None  # The hook cannot see its sockets.
     sys.addaudithook(no_socket)
 

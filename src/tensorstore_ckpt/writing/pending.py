@@ -44,14 +44,12 @@ class PendingSave:
         except BaseException as error:
             error.add_note(f"This is the error of the background save of {self._label}.")
             self._error = error
-            if _exiting:
-                self._print_unseen_error()
 
     def _print_unseen_error(self) -> None:
         if self._error is not None and self in _unsettled:
+            details = "".join(traceback.format_exception(self._error)).rstrip()
             _unsettled.discard(self)
-            _tell(f"the background save of {self._label} FAILED, and is lost.")
-            traceback.print_exception(self._error)
+            _tell(f"the background save of {self._label} FAILED, and is lost.\n{details}")
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -132,17 +130,17 @@ def _running() -> list[PendingSave]:
 
 
 def _wait_for_all() -> None:
-    for save in _running():
+    for save in list(_unsettled):
         save._thread.join()
+        save._print_unseen_error()
 
 
 def _begin_exit() -> None:
     """Makes the interpreter wait for the saves, as it does for the program's own threads."""
     global _exiting
     _exiting = True
-    for save in list(_unsettled):
-        save._print_unseen_error()
     if not _running():
+        _wait_for_all()
         return
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with contextlib.suppress(ValueError):  # Not on the main thread.
