@@ -262,6 +262,16 @@ def test_a_model_with_a_load_state_dict_of_its_own(fill, tmp_path):
     assert_same(model.state_dict(), saved)
 
 
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_lazy_modules_get_their_shapes_from_a_load_and_not_from_a_check(fill, tmp_path):
+    saved = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).state_dict()
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    assert tc.check_fit(model, tc.dumps(saved)).ok
+    assert model[0].has_uninitialized_params()
+    fill(model, saved, tmp_path)
+    assert_same(model.state_dict(), saved)
+
+
 def test_apply_does_not_take_a_tensor_for_the_base_by_its_wrapper():
     old = weights(900)
     into = {"w": old * 2, "ema": {"module.w": old.copy()}}

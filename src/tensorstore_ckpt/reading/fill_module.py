@@ -144,7 +144,7 @@ class ModuleFill:
         kept = self._streamed | (self.report.misshapen.keys() if extra_state else set())
         own = {name: self._new.get(id(self._entries[name]), self._entries[name]) for name in kept if name in saved}
         wanted = (name for name in saved if name not in own and (name in self._entries or self._is_converted(name)))
-        return saved | own | self._read({name: saved[name] for name in wanted})
+        return {**saved, **own, **self._read({name: saved[name] for name in wanted})}
 
     def _hand_over(self, values: dict[str, Any], misshapen: dict[str, tuple[Shape, Shape]]) -> FitReport:
         state: Any = OrderedDict(values)
@@ -176,7 +176,8 @@ class ModuleFill:
 
 def _add(plan: FillPlan, fill: Fill, refuse: bool) -> None:
     if fill.writes and not fill.type_fits():
-        cause = f"{fill.name} was saved as {fill.saved.dtype.name}, which the model's {fill.target.dtype} cannot hold."
+        saved = fill.framework.dtype(fill.saved.dtype)
+        cause = f"{fill.name} was saved as {saved}, which the model's {fill.target.dtype} cannot hold."
         if refuse:
             raise UsageError(f"{cause} {UNCHANGED}")
         plan.warnings.append(f"{cause} Give it another type.")

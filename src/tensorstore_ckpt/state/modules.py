@@ -77,9 +77,13 @@ def load_leniently(model: Any, state: Any) -> Any:
     """`load_state_dict`, and what it returns."""
     parameters = inspect.signature(model.load_state_dict).parameters.values()
     lenient = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
-    inference = any(shape_of(t) is not None and t.is_inference() for t in (*model.parameters(), *model.buffers()))
+    inference = any(map(_is_inference, (*model.parameters(), *model.buffers())))
     with sys.modules["torch"].inference_mode() if inference else contextlib.nullcontext():
         return model.load_state_dict(state, **({"strict": False} if lenient else {}))
+
+
+def _is_inference(tensor: Any) -> bool:
+    return shape_of(tensor) is not None and tensor.is_inference()
 
 
 def _own_tensors(module: Any) -> list[Any]:
@@ -123,10 +127,11 @@ def backup(model: Any, parts: Iterable[Any]) -> Callable[[], None]:
             current.clear()
             current.update(before)
         for tensor, kind, memory, values in kept:
-            with torch.inference_mode(memory.is_inference()), torch.no_grad():
+            with torch.inference_mode(_is_inference(memory)), torch.no_grad():
                 tensor.__class__, tensor.data = kind, memory  # A hook may have made it anew, or resized it.
-                with contextlib.suppress(RuntimeError):  # It is expanded, and so was not written to either.
-                    memory.copy_(memory if values is None else values)
+                if values is not None:
+                    with contextlib.suppress(RuntimeError):  # It is expanded, and so was not written to either.
+                        memory.copy_(values)
 
     return undo
 
