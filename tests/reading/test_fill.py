@@ -334,3 +334,124 @@ def test_tied_weights_on_a_device_with_no_addresses_are_updated_once(target):
     model[1].weight = model[0].weight
     tc.apply(tc.dumps(new, base=old), into=target(model))
     assert_same({name: value.cpu() for name, value in model.state_dict().items()}, new)
+
+
+def test_a_meta_tensor_that_no_hook_fills_stays_on_the_meta_device():
+    model, saved = _forgiving_hook()
+    model[2].register_load_state_dict_pre_hook(lambda *arguments: None)
+    with pytest.warns(tc.CheckpointWarning, match=r"no values for \['2.bias'\]"):
+        tc.load_into(model.to("meta"), tc.dumps(saved))
+    assert model[2].bias.is_meta
+    assert torch.equal(model[2].weight, saved["2.weight"])
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_fractions_that_a_hooked_part_drops_are_told(fill, tmp_path):
+    model = nn.Module()
+    model.register_buffer("codes", torch.zeros(2, dtype=torch.int8))
+    model.register_load_state_dict_pre_hook(lambda *arguments: None)
+    with pytest.warns(tc.CheckpointWarning, match="torch.int8 cannot hold"):
+        fill(model, {"codes": torch.tensor([0.25, 1.5])}, tmp_path)
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_a_trial_leaves_no_trace(fill, tmp_path):
+    def convert(module, state, prefix, *rest):
+        state[f"{prefix}weight"] = state.pop(f"{prefix}kernel").mul_(state[f"{prefix}_extra_state"]["scale"])
+        module.add_module(f"grown{len(module._modules)}", nn.ReLU())
+
+    model, saved = _cached(2).append(torch.jit.script(nn.Linear(2, 2))), _cached(3).append(nn.Linear(2, 2)).state_dict()
+    model[3].register_load_state_dict_pre_hook(convert)
+    saved["3.kernel"] = saved.pop("3.weight")
+    expected = saved["3.kernel"] * 3
+    fill(model, saved, tmp_path)
+    assert_same([model[3].weight.data, list(model[3]._modules)], [expected, ["grown0"]])
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version") != 2:
+            state[f"{prefix}bias"] = state[f"{prefix}bias"] * 10
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self.cache = self.weight.data + 1
+
+
+@pytest.mark.parametrize("version", [None, 1, 2])
+def test_a_module_learns_the_version_that_was_saved(version):
+    def saved(wrap):
+        state = wrap(nn.Sequential(original)).state_dict()
+        for entry in state._metadata.values():
+            entry["version"] = version
+        return tc.dumps(state if version else dict(state))
+
+    original = Versioned(4, 4)
+    for wrap, prefix in ((nn.Sequential, "0"), (torch.compile, None), (nn.DataParallel, None)):
+        model = nn.Sequential(Versioned(4, 4))
+        tc.load_into(model, saved(wrap), prefix)
+        assert torch.equal(model[0].bias, original.bias * (1 if version == 2 else 10))
+
+
+@pytest.mark.parametrize("fill", [*OF_MODULES, _apply])
+def test_what_a_module_derives_as_it_loads_is_not_left_stale(fill, tmp_path):
+    model, saved = nn.Sequential(Versioned(4, 4)), nn.Sequential(Versioned(4, 4)).state_dict()
+    fill(model, saved, tmp_path)
+    assert_same([model.state_dict(), model[0].cache], [saved, saved["0.weight"] + 1])
+
+
+@pytest.mark.parametrize("fill", OF_MODULES)
+def test_extra_state_that_resets_a_child_comes_before_the_child(fill, tmp_path):
+    class Resetting(nn.Sequential):
+        def get_extra_state(self):
+            return 1
+
+        def set_extra_state(self, state):
+            self[0].reset_parameters()
+
+    model, saved = Resetting(*plain(2)), Resetting(*plain(1)).state_dict()
+    fill(model, saved, tmp_path)
+    assert_same(model.state_dict(), saved)
+
+
+def test_restore_goes_in_the_order_of_its_keywords():
+    class Resetting:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            model[0].reset_parameters()
+
+    model = plain(2)
+    tc.restore(tc.capture(first=Resetting(), model=plain(1)), first=Resetting(), model=model)
+    assert_same(model.state_dict(), plain(1).state_dict())
+
+
+def test_names_that_only_state_dict_changes_are_refused_with_nothing_changed():
+    def renaming(seed):
+        model = plain(seed)
+        model[2].register_state_dict_post_hook(lambda module, state, *_: state.update(kernel=state.pop("2.weight")))
+        return model
+
+    model = renaming(2)
+    with pytest.raises(tc.UsageError, match="does not take.*Nothing was changed"):
+        tc.load_into(model, tc.dumps(renaming(1).state_dict()))
+    assert_same(model.state_dict(), renaming(2).state_dict())
+
+
+def test_a_model_that_saves_only_some_weights_loads_with_no_warning():
+    def partial_model(seed):
+        model = plain(seed)
+        model.register_state_dict_post_hook(lambda module, state, *_: state.__delitem__("0.weight"))
+        return model
+
+    model = partial_model(2)
+    assert tc.load_into(model, tc.dumps(partial_model(1).state_dict())).ok
+    assert_same(model.state_dict(), partial_model(1).state_dict())
+
+
+def test_missing_names_in_a_wrapped_layer_are_those_of_its_state_dict():
+    model = nn.Sequential(checkpoint_wrapper(nn.Linear(4, 4)))
+    assert tc.check_fit(model, tc.dumps({"other": INPUT})).missing == ("0.weight", "0.bias")
+    with pytest.raises(tc.UsageError, match="Nothing in"):
+        tc.load_into(model, tc.dumps({"other": INPUT}), strict=False)

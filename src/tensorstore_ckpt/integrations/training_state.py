@@ -110,14 +110,17 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
         for keys, target in found:
             saved = _saved_at(state, keys)
             if is_module(target):
-                steps.append(_model_step(plan, target, saved, keys))
+                finish = _model_step(plan, target, saved, keys)
+                steps += [partial(plan.run, stage=plan.next_stage()), finish]
                 if (gradients := state.get(_GRADIENTS, {}).get(tensor_name(keys))) is not None:
                     steps.append(partial(_set_gradients, target, gradients))
             elif _is_stateful(target):
                 steps.append(_restoring_step(target, saved, keys))
             else:
                 _add_tensor(plan, target, saved, location("state", keys))
-    for step in (plan.run, *steps):
+        if stage := plan.next_stage():  # In the order of the keywords, since one object may set another's tensors.
+            steps.append(partial(plan.run, stage=stage))
+    for step in steps:
         step()
     if global_rng:  # Last, since the others may draw numbers.
         set_global_state(state[_RNG])

@@ -26,7 +26,7 @@ from ..reading.fill import UNCHANGED, Fill, FillPlan
 from ..reading.opener import open_source
 from ..state.live import LiveSource
 from ..state.matching import NameMatcher, PrefixChange
-from ..state.modules import entries_of, is_module, post_hooks
+from ..state.modules import entries_of, is_module, refresh
 from ..storage.urls import StorageOptions
 
 # The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
@@ -48,8 +48,8 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
         with contextlib.closing(source):
             plan = _plan(source, live, _live_state(into) if hasattr(into, "state_dict") else None)
             _write(plan, *_check(plan, source, live, threads), threads)
-        for hook in post_hooks(into) if is_module(into) else ():  # They may derive something from the weights.
-            hook()
+        if is_module(into):
+            refresh(into)
         _interrupted.discard(source.version)
     except BaseException as error:
         if not isinstance(error, BaseMismatchError):

@@ -76,6 +76,8 @@ class Fill:
 class FillPlan:
     def __init__(self) -> None:
         self._by_memory: dict[Hashable, Fill] = {}
+        self._staged: set[Fill] = set()
+        self._written: set[Fill] = set()
         self.warnings: list[str] = []
 
     @property
@@ -106,12 +108,20 @@ class FillPlan:
                     yield other, fill
             reaching.append((stop, fill))
 
-    def run(self, threads: int | None = None) -> None:
+    def next_stage(self) -> list[Fill]:
+        """The fills that were added since the last call."""
+        stage = [fill for fill in self.fills if fill not in self._staged]
+        self._staged.update(stage)
+        return stage
+
+    def run(self, threads: int | None = None, stage: list[Fill] | None = None) -> None:
         """Tensors that overlap are written last, one after another, and then compared with what was saved."""
-        pairs = list(self.overlaps())
+        stage = self.fills if stage is None else stage
+        self._written.update(due := set(stage))
+        pairs = [pair for pair in self.overlaps() if due.intersection(pair) and self._written.issuperset(pair)]
         shared = {fill for pair in pairs for fill in pair}
         try:
-            self.write([fill for fill in self.fills if fill not in shared], threads)
+            self.write([fill for fill in stage if fill not in shared], threads)
             wanted = {fill: self._write_twice(fill, threads) for fill in self.fills if fill in shared}
         except CheckpointError as error:
             error.add_note(PARTLY_OVERWRITTEN)

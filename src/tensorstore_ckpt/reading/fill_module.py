@@ -14,9 +14,12 @@ from ..format.grid import Shape
 from ..state import modules
 from ..state.fit import FitReport, compare
 from ..state.live import describe_tensor, is_tensor
-from ..state.matching import NameMatcher
+from ..state.matching import NameMatcher, bare_module_name, unwrapped
 from ..state.modules import shape_of
 from .fill import PARTLY_OVERWRITTEN, UNCHANGED, Fill, FillPlan, conflict
+
+_UNWRITTEN = 0xA5
+_RETYPE = " Give it another type."
 
 
 class ModuleFill:
@@ -31,7 +34,11 @@ class ModuleFill:
         self._converting, self._forgiving = modules.converting_parts(model), modules.forgiving_parts(model)
         names = NameMatcher(self._entries).rewrapped(saved, modules.may_be_data_parallel(model))
         self._saved = {names[name]: value for name, value in saved.items()}
-        self._versions = getattr(saved, "_metadata", None) if list(self._saved) == list(saved) else None
+        self._versions = getattr(saved, "_metadata", None)
+        if self._versions is not None and list(self._saved) != list(saved):
+            bare = {bare_module_name(name): version for name, version in self._versions.items()}
+            ours = (name for name, _ in model.named_modules(remove_duplicate=False))
+            self._versions = {name: bare.get(bare_module_name(name), {}) for name in ours}
         own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         # The names of each distinct tensor. Other entries are computed, and only the model can take them back.
         self._ties: dict[int, list[str]] = {}
@@ -45,6 +52,8 @@ class ModuleFill:
         }
         # What takes the place of the tensors on the meta device, by their ids.
         self._new: dict[int, Any] = {}
+        # Those of them that only a hook can fill, each with its version and the tensor that it replaces.
+        self._blank: list[tuple[Any, int, Any]] = []
 
     def _compare(self, entries: Mapping[str, Any]) -> FitReport:
         wanted = {name: None if _is_extra_state(name) else shape_of(value) for name, value in entries.items()}
@@ -67,25 +76,23 @@ class ModuleFill:
         computed = [
             name for name in self._saved if name in self._entries and not (name in tied or _is_extra_state(name))
         ]
-        if computed or any(name.startswith(tuple(parts)) for name in misfits):
-            undo = modules.backup(self._model, [*self._converting.values(), *self._forgiving.values()])
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    self.report = self._try(self._values(extra_state=False))
-            finally:
-                undo()
+        renamed = set(unwrapped(tied).values()) - set(unwrapped(modules.tensor_names(self._model)).values())
+        if computed or renamed or any(name.startswith(tuple(parts)) for name in misfits):
+            tried = [*self._converting.values(), *self._forgiving.values()]
+            with modules.undone(self._model, tried), warnings.catch_warnings(action="ignore"):
+                self.report = self._try(self._values(trial=True))
         return self.report
 
     def _try(self, values: dict[str, Any]) -> FitReport:
         try:
-            return self._hand_over(values, {})
+            return self._hand_over(values, {}, UNCHANGED)
         except CheckpointError:
             raise
         except Exception as error:
             # torch tells of shapes only in words. By now the hooks have resized what they can.
             now = modules.entries_of(self._model)
             if misshapen := {n: s for n, s in self._compare(now).misshapen.items() if n not in self._streamed}:
-                return self._hand_over(values | {name: now[name] for name in misshapen}, misshapen)
+                return self._hand_over(values | {name: now[name] for name in misshapen}, misshapen, UNCHANGED)
             if self.report.ok:
                 raise UsageError(f"The model's load_state_dict fails. {UNCHANGED} {error}") from error
             return self.report
@@ -103,6 +110,9 @@ class ModuleFill:
             tensor, streams = self._entries[names[0]], names[0] in self._streamed
             if tensor.is_meta and (found or not (streams or unfilled.intersection(names))):
                 tensor = self._new.setdefault(id(tensor), _made_like(tensor, device))
+                if not streams:
+                    _bytes_of(tensor).fill_(_UNWRITTEN)
+                    self._blank.append((tensor, _version(tensor), self._entries[names[0]]))
             alike = [name for name in found if _saved_shape(self._saved[name]) == shape_of(tensor)]
             streams = streams and alike == found and not tensor.is_sparse
             try:
@@ -122,48 +132,51 @@ class ModuleFill:
         if not (self._converting or modules.post_hooks(self._model) or self._entries.keys() - self._streamed):
             return
         try:
-            values = self._values(extra_state=True)
-            report = self._hand_over(values, self.report.misshapen)
+            values = self._values(trial=False)
+            report = self._hand_over(values, self.report.misshapen, "The checkpoint is loaded only in part.")
         except Exception as error:
             error.add_note(PARTLY_OVERWRITTEN)
             raise
-        if news := {*report.missing, *report.unexpected} - {*self.report.missing, *self.report.unexpected}:
+        blank = {id(new): old for new, version, old in self._blank if _is_unwritten(new, version)}
+        modules.replace_tensors(self._model, blank)
+        untaken = {*report.unexpected, *(name for name in report.missing if name in self._entries)}
+        if news := untaken - {*self.report.missing, *self.report.unexpected}:
             self._plan.warnings.append(f"The model's load_state_dict did not take {sorted(news)}. Check its hooks.")
         for name, tensor in modules.entries_of(self._model).items():
             if name not in self._streamed and _are_cast(values.get(name), tensor):
                 self._plan.note_cast(repr(name), values[name], tensor)
+                if _dropped_fractions(values[name], tensor):
+                    self._plan.warnings.append(_cannot_hold(repr(name), values[name].dtype, tensor.dtype) + _RETYPE)
 
-    def _values(self, extra_state: bool) -> dict[str, Any]:
+    def _values(self, trial: bool) -> dict[str, Any]:
         """The whole state, as torch would get it. A streamed entry is the model's own tensor, and is not read."""
-        saved = {
-            name: self._saved[n] for names in self._ties.values() for n in names if n in self._saved for name in names
-        }
-        saved = {
-            name: value for name, value in (saved | self._saved).items() if extra_state or not _is_extra_state(name)
-        }
-        kept = self._streamed | (self.report.misshapen.keys() if extra_state else set())
+        ties = self._ties.values()
+        saved = {name: self._saved[n] for names in ties for n in names if n in self._saved for name in names}
+        saved |= self._saved
+        kept = self._streamed | (set() if trial else self.report.misshapen.keys())
         own = {name: self._new.get(id(self._entries[name]), self._entries[name]) for name in kept if name in saved}
         wanted = (name for name in saved if name not in own and (name in self._entries or self._is_converted(name)))
-        return {**saved, **own, **self._read({name: saved[name] for name in wanted})}
+        read = self._read({name: saved[name] for name in wanted})
+        if trial:  # A hook may change in place what it is given, which it will be given again.
+            read = {name: value if shape_of(value) is None else value.clone() for name, value in read.items()}
+        return {**saved, **own, **read}
 
-    def _hand_over(self, values: dict[str, Any], misshapen: dict[str, tuple[Shape, Shape]]) -> FitReport:
+    def _hand_over(self, values: dict[str, Any], misshapen: dict[str, tuple[Shape, Shape]], outcome: str) -> FitReport:
         state: Any = OrderedDict(values)
         state._metadata, before = self._versions, self._by_names
         if self._versions is None:
-            # With no version a module takes its oldest layout, which suits one whose entries are not all there.
+            # With no version a module takes its oldest layout. torch's own need it only if entries are lacking.
             lacking = {name.rpartition(".")[0] for name in before.missing}
-            state._metadata = {n: v for n, v in getattr(self._entries, "_metadata", {}).items() if n not in lacking}
+            state._metadata = {n: v for n, v in modules.versions_of_torch(self._model).items() if n not in lacking}
         keys = modules.load_leniently(self._model, state)
-        missing, unexpected = (
-            getattr(keys, "missing_keys", before.missing),
-            getattr(keys, "unexpected_keys", before.unexpected),
-        )
+        missing = list(getattr(keys, "missing_keys", before.missing))
+        missing = list(NameMatcher(self._entries).rewrapped(missing, may_add_module=False).values())
+        unexpected = getattr(keys, "unexpected_keys", before.unexpected)
         if ignored := [name for name in unexpected if name in self._entries]:
             raise UsageError(
-                f"The model's load_state_dict does not take {ignored[:3]}, which its state_dict gives. {UNCHANGED} "
+                f"The model's load_state_dict does not take {ignored[:3]}, which its state_dict gives. {outcome} "
                 "Pass the module that has these weights, or build the model anew from them."
             )
-        missing = [name for name in missing if name not in self._saved or not _is_extra_state(name)]
         unexpected = [*unexpected, *(name for name in before.unexpected if name not in values)]
         misshapen = {name: shapes for name, shapes in before.misshapen.items() if name in self._streamed} | misshapen
         return replace(
@@ -176,11 +189,10 @@ class ModuleFill:
 
 def _add(plan: FillPlan, fill: Fill, refuse: bool) -> None:
     if fill.writes and not fill.type_fits():
-        saved = fill.framework.dtype(fill.saved.dtype)
-        cause = f"{fill.name} was saved as {saved}, which the model's {fill.target.dtype} cannot hold."
+        cause = _cannot_hold(fill.name, fill.framework.dtype(fill.saved.dtype), fill.target.dtype)
         if refuse:
             raise UsageError(f"{cause} {UNCHANGED}")
-        plan.warnings.append(f"{cause} Give it another type.")
+        plan.warnings.append(cause + _RETYPE)
     if earlier := plan.add(fill):
         if refuse:
             raise UsageError(
@@ -188,6 +200,17 @@ def _add(plan: FillPlan, fill: Fill, refuse: bool) -> None:
                 f"{UNCHANGED} Untie them in the model."
             )
         plan.warnings.append(conflict(earlier.name, fill.name))
+
+
+def _cannot_hold(name: str, saved: Any, live: Any) -> str:
+    return f"{name} was saved as {saved}, which the model's {live} cannot hold."
+
+
+def _dropped_fractions(values: Any, tensor: Any) -> bool:
+    """As torch's `copy_` does, and not a hook that quantizes."""
+    if tensor.is_floating_point() or tensor.is_complex() or not values.is_floating_point():
+        return False
+    return bool(values.float().frac().any()) and values.to(tensor.device, tensor.dtype).equal(tensor.data)
 
 
 def _is_extra_state(name: str) -> bool:
@@ -214,3 +237,17 @@ def _made_like(template: Any, device: Any) -> Any:
         tensor = torch.nn.Parameter(tensor, template.requires_grad)
     vars(tensor).update(vars(template))
     return tensor
+
+
+def _bytes_of(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _is_unwritten(tensor: Any, version: int) -> bool:
+    """A write through `.data` leaves the version as it is."""
+    return tensor.numel() > 0 and _version(tensor) == version and bool(_bytes_of(tensor).eq(_UNWRITTEN).all())

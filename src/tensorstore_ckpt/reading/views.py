@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -67,11 +68,20 @@ def _subtree(tree: Any, prefix: str) -> Any:
         elif text.startswith(starts):
             cut.append((text[len(starts[0]) :], child))
     if len(found) + bool(cut) <= 1 and len(dict(cut)) == len(cut):
-        return found[0] if found else dict(cut) or _NOTHING
+        return found[0] if found else _with_versions(dict(cut), tree, starts[-1]) or _NOTHING
     items = cut + [item for branch in found if isinstance(branch, dict) for item in branch.items()]
     if not all(isinstance(branch, dict) for branch in found) or len(dict(items)) != len(items):
         raise UsageError(f"The prefix {prefix!r} fits several keys. End it with '/' or '.', or use select=.")
     return dict(items)
+
+
+def _with_versions(cut: dict[str, Any], whole: Any, start: str) -> dict[str, Any]:
+    """A submodule's part of a torch state_dict, with its part of the module versions."""
+    if not isinstance(versions := getattr(whole, "_metadata", None), Mapping):
+        return cut
+    state: Any = OrderedDict(cut)
+    state._metadata = {name[len(start) :]: v for name, v in versions.items() if f"{name}.".startswith(start)}
+    return state  # type: ignore[no-any-return]
 
 
 def _prefixes(tree: Any) -> set[str]:

@@ -120,3 +120,8 @@ def unwrapped(names: Collection[str]) -> dict[str, str]:
     """Each name as it would be with no wrapper around its modules."""
     start = _data_parallel_length(names)
     return {name: _WRAPPERS.sub("", name)[start:] for name in names}
+
+
+def bare_module_name(name: str) -> str:
+    """The same for a wrapper as for the module in it."""
+    return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", f"{name}.")).removesuffix(".")

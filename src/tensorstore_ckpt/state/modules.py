@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,22 @@ def entries_of(module: Any) -> Any:
         return module.state_dict()
 
 
+def tensor_names(model: Any) -> list[str]:
+    """As no `state_dict` hook has changed them."""
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return [name for name, _ in named]
+
+
+def _loads_as_torch_does(module: Any) -> bool:
+    return str(type(module)._load_from_state_dict.__module__).startswith("torch.")
+
+
+def versions_of_torch(model: Any) -> dict[str, Any]:
+    """A state's `_metadata`, for the modules whose loading is torch's own code."""
+    named = model.named_modules(remove_duplicate=False)
+    return {name: {"version": module._version} for name, module in named if _loads_as_torch_does(module)}
+
+
 def _parts(model: Any, counts: Callable[[Any], object]) -> dict[str, Any]:
     """The outermost modules that count, by the start of their names."""
     parts: dict[str, Any] = {}
@@ -51,7 +67,9 @@ def _converts(module: Any) -> bool:
     torch = sys.modules["torch"]
     odd = any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in _own_tensors(module))
     hooked = module._load_state_dict_pre_hooks or module._state_dict_hooks
-    return bool(odd or hooked or _overrides(module, "_load_from_state_dict", "_save_to_state_dict"))
+    # torch sets extra state before it fills the children, which that may build anew.
+    early = module._modules and _overrides(module, "set_extra_state")
+    return bool(odd or hooked or early or _overrides(module, "_load_from_state_dict", "_save_to_state_dict"))
 
 
 def converting_parts(model: Any) -> dict[str, Any]:
@@ -71,6 +89,15 @@ def post_hooks(model: Any) -> list[Callable[[], object]]:
     hooks = [hook for child in model.children() for hook in post_hooks(child)]
     own = () if _converts(model) else model._load_state_dict_post_hooks.values()
     return hooks + [partial(hook, model, keys([], [])) for hook in own]
+
+
+def refresh(model: Any) -> None:
+    """Let the model derive from its new weights whatever it derives as it loads."""
+    if all(map(_loads_as_torch_does, model.modules())):
+        for hook in post_hooks(model):
+            hook()
+    else:
+        load_leniently(model, model.state_dict())
 
 
 def load_leniently(model: Any, state: Any) -> Any:
@@ -114,15 +141,19 @@ def replace_tensors(model: Any, new: dict[int, Any]) -> None:
         setattr(module, name, tensor)
 
 
-def backup(model: Any, parts: Iterable[Any]) -> Callable[[], None]:
-    """Returns what undoes a load: the attributes of every module, and the values of the tensors in `parts`."""
+@contextlib.contextmanager
+def undone(model: Any, parts: Iterable[Any]) -> Iterator[None]:
+    """Undoes a load in the block: the attributes of every module, and the values of the tensors in `parts`."""
     torch = sys.modules["torch"]
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    attributes += [(held, dict(held)) for module in model.modules() for held in (module._parameters, module._buffers)]
+    held = (each for m in model.modules() for each in (vars(m), m._parameters, m._buffers, m._modules))
+    attributes = [(each, dict(each)) for each in held if isinstance(each, dict)]  # TorchScript has other holders.
     tensors = {id(tensor): tensor for part in parts for tensor in (*part.parameters(), *part.buffers())}
     kept = [(tensor, type(tensor), tensor.data, _copy_of(tensor)) for tensor in tensors.values()]
-
-    def undo() -> None:
+    try:
+        for module in model.modules():
+            vars(module)["set_extra_state"] = lambda state: None  # What it does could not be undone.
+        yield
+    finally:
         for current, before in attributes:
             current.clear()
             current.update(before)
@@ -132,8 +163,6 @@ def backup(model: Any, parts: Iterable[Any]) -> Callable[[], None]:
                 if values is not None:
                     with contextlib.suppress(RuntimeError):  # It is expanded, and so was not written to either.
                         memory.copy_(values)
-
-    return undo
 
 
 def _copy_of(tensor: Any) -> Any:
