@@ -112,6 +112,11 @@ def test_an_index_as_windows_saves_it(index, encoding):
     assert_same(tc.load(index.rename(index.with_name("any name")), "numpy"), STATE)
 
 
+def test_an_index_may_have_other_keys(index):
+    index.write_text(index.read_text().replace("metadata", "meta"))
+    assert_same(tc.load(index, "numpy"), STATE)
+
+
 def test_a_broken_index_or_shard_is_named(index):
     text, target = index.read_text(), index.parent.with_name("x.tsckpt")
     for broken, message in (

@@ -10,6 +10,7 @@ from tensorstore_ckpt.storage.addresses import resolve
     ("address", "parts"),
     [
         ("HTTPS://me:p@ss@host:8/a%20b?sig=1#top", ("https://host:8/a%20b", "a%20b", "me:p@ss", "sig=1")),
+        ("http://me:p[\u2100@host/a", ("http://host/a", "a", "me:p[\u2100", "")),
         ("http://[::1]:8/a", ("http://[::1]:8/a", "a", "", "")),
         ("s3://bucket/a?b#c@d", ("s3://bucket/a?b#c@d", "a?b#c@d", "", "")),
         ("gs://bucket", ("gs://bucket", "", "", "")),
@@ -27,8 +28,7 @@ def test_the_parts(address, parts):
         "http://me:SECRET/1@host/a",
         "http://me:SECRET?@host/a",
         "http://me:SECRET#@host/a",
-        "http://me:SECRET[@host/a",
-        "http://me:SECRET\u2100@host/a",
+        "http://me:SECRET@ho[st/a",
         "http://me:SECRET@/a",
         "http://me:SECRET@ho st/a",
         "http://me:SECRET@host/a\nb",

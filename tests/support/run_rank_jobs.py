@@ -1,11 +1,13 @@
 """What the ranks of test_manager_ranks.py run."""
 
 import contextlib
+import errno
 import io
 import os
 import signal
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -223,9 +225,20 @@ def failures(rank, folder):
         assert (run.steps, run.path(2).exists()) == ([1], False)
 
 
+def outage(rank, folder):
+    with manager(folder) as run:
+        run.save(1, whole_at(1))
+        with mock.patch("os.listdir", side_effect=OSError(errno.EIO, "Input/output error")):
+            for step in (2, 3):
+                with pytest.raises(tc.StorageError):
+                    run.save(step, whole_at(step))
+        run.save(4, whole_at(4))
+        assert run.steps == [1, 4]
+
+
 def all_checks(rank, folder):
     """In one job, since a group is slow to start."""
-    for check in (damage, agreement, failures):
+    for check in (damage, agreement, failures, outage):
         check(rank, folder / check.__name__)
     return retention_and_deltas(rank, folder / "run")
 

@@ -15,6 +15,7 @@ import pytest
 
 import tensorstore_ckpt as tc
 from support import assert_same, run_python, weights
+from tensorstore_ckpt.writing.pending import is_settling
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -166,9 +167,7 @@ def test_a_handler_can_save_in_the_middle_of_save_async(tmp_path, on_signal):
     assert_same((tc.load(tmp_path / "last"), tc.load(tmp_path / "loop")["w"]), ([weights(9)], np.ones(9)))
 
 
-@pytest.mark.parametrize(
-    "call", [lambda run: run.save(2, {}), lambda run: run.rewind(1), lambda run: run.record(1, {})]
-)
+@pytest.mark.parametrize("call", [lambda run: run.save(2, {}), lambda run: run.rewind(1), lambda run: run.load()])
 def test_a_handler_in_the_middle_of_a_manager_call_is_pointed_to_handle_sigterm(tmp_path, on_signal, call):
     seen = []
 
@@ -199,6 +198,42 @@ def test_a_handler_in_the_middle_of_a_save_can_wait_for_the_one_before(tmp_path,
         with contextlib.suppress(tc.UsageError):
             run.save(2, [np.ones(9)], {"loss": Loss()})
     assert (seen, run.steps) == ([True], [1, 2] if call == "wait" else [1])
+
+
+def test_a_handler_can_save_and_close_while_the_loop_waits_for_a_save(tmp_path, on_signal):
+    main, go_on = threading.current_thread(), threading.Event()
+
+    def progress(done, total):
+        while not go_on.wait(0.02):
+            if is_settling(sys._current_frames()[main.ident]):
+                signal.pthread_kill(main.ident, signal.SIGUSR1)
+
+    def handler():
+        if not go_on.is_set():
+            go_on.set()
+            run.save(2, [weights(9)])
+            run.close()
+
+    on_signal(handler)
+    run = tc.CheckpointManager(tmp_path, background=True, progress=progress)
+    run.save(1, [np.ones(9)])
+    with pytest.raises(tc.UsageError, match="is closed"):
+        run.save(3, [np.ones(9)])
+    with tc.CheckpointManager(tmp_path) as again:
+        assert again.steps == [1, 2]
+
+
+def test_a_progress_callback_can_record(tmp_path):
+    with tc.CheckpointManager(tmp_path, progress=lambda done, total: run.record(1, {"bytes": done})) as run:
+        run.save(1, [np.ones(9)])
+    assert run.history[0].metrics == {"bytes": 72}
+
+
+def test_a_handler_that_closes_in_the_middle_of_a_save_frees_the_folder(tmp_path, on_signal):
+    run = tc.CheckpointManager(tmp_path, progress=on_signal(lambda: run.close()))
+    run.save(1, [np.ones(9)])
+    with tc.CheckpointManager(tmp_path) as again:
+        assert again.steps == [1]
 
 
 def test_a_handler_between_calls_saves(tmp_path, on_signal):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import zlib
@@ -130,10 +131,9 @@ def read_weight_map(file: File) -> dict[str, str]:
 
 def weight_map_of(index: dict[str, msgspec.Raw], label: str) -> dict[str, str]:
     """The shard of each tensor."""
-    lacking = [key for key in _INDEX_KEYS if key not in index]
-    for key in index:
-        if key not in _INDEX_KEYS and (hint := suggestion(key.lower(), lacking, "")):
-            raise CorruptError(f"The index {label!r} has the unknown key {key!r}. {hint}")
+    for key in index.keys() - _INDEX_KEYS:
+        for meant in difflib.get_close_matches(key.lower(), set(_INDEX_KEYS) - index.keys(), 1, 0.8):
+            raise CorruptError(f"The index {label!r} has the unknown key {key!r}. Did you mean {meant!r}?")
     weight_map: dict[str, str] = json_field(index, "weight_map", dict[str, str], label)
     if not weight_map:
         raise damaged(label, "its 'weight_map' is empty")

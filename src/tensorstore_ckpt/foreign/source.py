@@ -72,7 +72,7 @@ class StateSource(ForeignSource):
         try:
             self._state: LiveSource | None = LiveSource(state)
         except (UnsupportedError, UsageError) as error:
-            raise UnsupportedError(f"Cannot read {label!r}. {error}") from None
+            raise UnsupportedError(str(error).replace("Cannot store", f"Cannot read {label!r} at", 1)) from None
         self.names, self._tree = self._state.names, encoded(self._state.node)
 
     def tensor(self, index: int) -> TensorData:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import sys
 import time
+import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from types import EllipsisType, FrameType
+from types import EllipsisType
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
+from ..progress import Progress
 from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
+from ..writing.pending import is_settling
 from .arguments import (
     checked_base,
     checked_entry,
@@ -32,6 +37,9 @@ from .retention import Best
 from .run import Run
 from .schedule import Preemption, Schedule
 from .single_process import RunStatus, SingleProcess
+
+# What calls a `progress` callback.
+_REPORTS = Progress.advance.__code__
 
 
 class CheckpointManager:
@@ -173,7 +181,7 @@ class CheckpointManager:
         if self._preemption is not None:
             preempted = self._ranks.on_any_rank("save", lambda: preempted)
         request = {"step": step, "epoch": epoch, "metadata": self._metadata | own, "metrics": numbers}
-        with self._run.changing():
+        with self._changing():
             report = self._ranks.save(state, request, started, self._background and not preempted)
         self._should_stop |= preempted
         self._schedule.restart(step, epoch)
@@ -186,7 +194,7 @@ class CheckpointManager:
         entry = self._ranks.agree_on("record", lambda: checked_entry(step, metrics, epoch))
         self._enter(block=False, writing=True)
         latest = self._ranks.status.latest
-        with self._run.changing():
+        with self._changing():
             self._ranks.on_first_rank(
                 lambda: self._run.record(*entry), changes_steps=latest is not None and entry[0] <= latest
             )
@@ -204,7 +212,7 @@ class CheckpointManager:
         self._enter()
         latest = self._ranks.status.latest
         try:
-            with self._run.changing():
+            with self._changing():
                 return self._ranks.load(step, into, given)
         finally:
             if self._ranks.status.latest != latest:
@@ -216,7 +224,7 @@ class CheckpointManager:
         self._refuse_reentry("rewind")
         (step,) = self._ranks.agree_on("rewind", lambda: (whole_number(step, "step", 0),))
         self._enter(writing=True)
-        with self._run.changing():
+        with self._changing():
             self._ranks.on_first_rank(lambda: self._run.rewind(step, self._ranks.check))
         self._restart_schedule()
         self._warn(stacklevel=3)
@@ -250,9 +258,12 @@ class CheckpointManager:
             self._closed = True
             return
         self._refuse_reentry("close")
+        self._close_now(ranks_in_sync)
+
+    def _close_now(self, ranks_in_sync: bool) -> None:
         try:
             self._ranks.finish(ranks_in_sync)
-            self._warn(stacklevel=4)
+            self._warn(stacklevel=5)
         finally:
             # After Ctrl-C the save may still run, and the folder is not free until it ends.
             if not self._ranks.is_saving:
@@ -265,24 +276,28 @@ class CheckpointManager:
         if hasattr(self._ranks, "run"):
             self._ranks.release()
 
-    def _is_reentered(self) -> bool:
+    def _is_reentered(self, by_progress: bool = True) -> bool:
         """Whether this call comes from a signal handler or a callback, in the middle of another call of this manager.
 
-        The stack tells. A flag would stay set if Ctrl-C came just before it is cleared.
+        One that only waits for a background save does not count. The stack tells: a flag would stay set if Ctrl-C came
+        just before it is cleared.
         """
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_globals is globals():
-            frame = frame.f_back
-        while frame is not None and not (frame.f_globals is globals() and frame.f_locals.get("self") is self):
-            frame = frame.f_back
-        return frame is not None
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        stretches = itertools.groupby(frames, lambda f: f.f_globals is globals() and f.f_locals.get("self") is self)
+        harmless = True  # The first stretch is this call itself.
+        for is_ours, stretch in stretches:
+            if not is_ours:
+                harmless = any(is_settling(f) or (f.f_code is _REPORTS and not by_progress) for f in stretch)
+            elif not harmless:
+                return True
+        return False
 
     def _waited_within_call(self) -> bool:
         """A signal handler that waits and then exits is served, if the background save can end without its thread."""
         return self._is_reentered() and self._ranks.wait_alone()
 
     def _refuse_reentry(self, method: str) -> None:
-        if self._is_reentered():
+        if self._is_reentered(by_progress=method not in ("record", "should_save")):
             raise UsageError(
                 f"Cannot call {method}() from a signal handler or a callback while this thread is in another call of "
                 "the manager. To save on preemption, open the run with handle_sigterm=True, or have the handler set a "
@@ -291,11 +306,20 @@ class CheckpointManager:
 
     def _enter(self, block: bool = True, writing: bool = False) -> None:
         """Every method starts here, so that no error of a background save goes unseen."""
-        if writing and (self._closed or self._readonly):
+        self._ranks.complete_save(block)
+        if writing and (self._closed or self._readonly):  # Only now: a handler may have closed it during the wait.
             remedy = "is closed. Open it again" if self._closed else "is readonly. Open it without readonly=True"
             raise UsageError(f"The run {self._folder.names.directory!r} {remedy} to write.")
-        self._ranks.complete_save(block)
         self._warn(stacklevel=4)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            with self._run.changing():
+                yield
+        finally:
+            if self._closed and self._run.writing:  # By a signal handler, which had to leave the lock to this call.
+                self._close_now(ranks_in_sync=True)
 
     def _status(self, details: bool = False) -> Run | RunStatus:
         if not self._is_reentered():

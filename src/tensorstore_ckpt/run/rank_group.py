@@ -96,6 +96,7 @@ class RankGroup(SingleProcess):
         run, error = self.run, None
         if self._group.rank == 0:
             try:
+                changes_steps |= self._pending is None and run.recover()  # Here, where every rank gets its error.
                 result: Any = job()
             except Exception as raised:
                 result, error = Failure.of(raised), raised
@@ -198,10 +199,12 @@ class RankGroup(SingleProcess):
         metadata = self._plan and self.run.writer.metadata_of(self._plan)
         return ShardedSave(self._group, rank_state, names.path(step), metadata, options, background)
 
+    def wait_alone(self) -> bool:
+        return self.size == 1 and self._pending is None and super().wait_alone()
+
     def complete_save(self, block: bool) -> None:
         pending = self._pending
         if pending is None:
-            self.run.recover()
             return
         resumed = time.perf_counter()
         busy = self.on_any_rank("a call that waits" if block else "should_save or record", pending.save.is_writing)

@@ -63,12 +63,13 @@ class Run:
             self._needs_scan = True
             raise
 
-    def recover(self) -> None:
-        """No save may be running."""
-        if self._needs_scan and self.writing:
+    def recover(self) -> bool:
+        """Whether it had to. No save may be running."""
+        if needed := self._needs_scan and self.writing:
             self.folder.renew_mutex()
             self.folder.scan()
             self._needs_scan = False
+        return needed
 
     def refresh(self) -> None:
         if not self.writing:

@@ -62,10 +62,12 @@ def parse_url(text: str, storage_options: StorageOptions) -> Url:
         raise UnsupportedError(f"Cannot use a {scheme}:// address. Use a path, or one of {', '.join(SCHEMES)}.")
     host = user = query = ""
     with contextlib.suppress(ValueError):  # Its text may hold a password.
-        parts = urlsplit(text)
+        # `urlsplit` refuses a bracket even in a password.
+        if scheme in ("http", "https") and (login := re.match("([^/?#]*)@", rest)):
+            user, rest = login[1], rest[login.end() :]
+        parts = urlsplit(f"//{rest}")
         if scheme in ("http", "https"):  # In a bucket, "?" and "#" are a part of the key.
-            user, _, authority = parts.netloc.rpartition("@")
-            rest, query = authority + parts.path, parts.query
+            rest, query = parts.netloc + parts.path, parts.query
         host, _ = rest.partition("/")[0], parts.port
     if scheme != "hf" and not re.fullmatch(r"[\w.\[-][\w.:\]-]*", host):
         raise UsageError(

@@ -103,7 +103,10 @@ class SaveQueue:
 
     def settle(self, block: bool = True) -> None:
         """Wait for the saves, and raise an error that the caller has not seen. Without `block`, do only the latter."""
-        for save in list(self._saves):
+        seen: list[PendingSave] = []
+        # A signal handler may start another during the wait.
+        while save := next((save for save in list(self._saves) if save not in seen), None):
+            seen.append(save)
             if block or not save._thread.running:
                 save._thread.join()
             if save._thread.ended:  # A `progress` callback may be calling from the save's own thread.
@@ -112,6 +115,15 @@ class SaveQueue:
                 _unsettled.discard(save)
                 with contextlib.suppress(ValueError):  # A signal handler has just done it.
                     self._saves.remove(save)
+
+
+def is_settling(frame: FrameType) -> bool:
+    """Whether a frame is the wait of `SaveQueue.settle`, which is ready for anything to happen meanwhile."""
+    caller = frame.f_back
+    return frame.f_code is Thread.join.__code__ and caller is not None and caller.f_code is _SETTLE
+
+
+_SETTLE = SaveQueue.settle.__code__
 
 
 def wait_before_writing(target: str | None, has_base: bool) -> None:
