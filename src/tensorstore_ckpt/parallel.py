@@ -45,10 +45,18 @@ def _cpu_quota() -> float:
     return math.inf
 
 
-def thread_count(requested: int | None = None) -> int:
+def ranks_on_this_machine() -> int:
+    """As torchrun, accelerate, DeepSpeed, Open MPI, MPICH or Slurm says."""
+    names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+    return next((max(1, int(text)) for name in names if (text := os.environ.get(name, "")).isdecimal()), 1)
+
+
+def thread_count(requested: int | None = None, ranks: int = 1) -> int:
+    """By default each of so many `ranks` takes its share of the machine, or the fewer cores that it is bound to."""
     if requested is None:
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min(cpus, _cpu_quota(), _MAX_DEFAULT_THREADS))
+        cpus = os.cpu_count() or 1
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
+        return max(1, int(min(usable, min(cpus, _cpu_quota()) // ranks, _MAX_DEFAULT_THREADS)))
     if not isinstance(requested, int) or requested < 1:
         raise UsageError(f"threads must be a positive integer, not {requested!r}.")
     return requested
@@ -125,6 +133,11 @@ class _Current(threading.local):
 
 
 _current = _Current()
+
+
+def in_background() -> bool:
+    """Whether this is a `Thread`."""
+    return _current.thread is not None
 
 
 def check_cancelled() -> None:

@@ -23,6 +23,14 @@ class Progress:
         self.total = total
         self._bar: Any = None
 
+    @property
+    def is_shown(self) -> bool:
+        return bool(self._argument) or callable(self._argument)
+
+    def move_to(self, done: int, total: int | None) -> None:
+        self.total = total
+        self.advance(done - self._done)
+
     def advance(self, nbytes: int) -> None:
         check_cancelled()
         self._done += nbytes

@@ -1,8 +1,12 @@
-"""Memory for the arrays that reads return."""
+"""Memory for the arrays that reads return, and for snapshots."""
 
 from __future__ import annotations
 
+import io
 import math
+import mmap
+import os
+import weakref
 
 import numpy as np
 
@@ -52,3 +56,13 @@ class Slabs:
             self._free = aligned_bytes(_SLAB_BYTES, _HUGE_PAGE)
         memory, self._free = self._free[:nbytes], self._free[ceil_div(nbytes, CACHE_LINE) * CACHE_LINE :]
         return np.ndarray(shape, dtype.carrier, memory)
+
+
+class SharedMemory:
+    """Memory that another process can map. It has no name: /dev/shm does not limit it, and no kill leaves it behind."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.file = io.FileIO(os.memfd_create("tsckpt-snapshot"), "r+")
+        weakref.finalize(self, self.file.close).atexit = False
+        self.file.truncate(nbytes)
+        self.bytes = np.frombuffer(mmap.mmap(self.file.fileno(), nbytes), np.uint8)

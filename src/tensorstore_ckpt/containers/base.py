@@ -110,6 +110,8 @@ class FileReader(ContainerReader):
 class ContainerWriter(ABC):
     """Receives arrays one after another, and their chunks in order. Nothing is on the disk until `create`."""
 
+    # As `container=` spells it.
+    name: str
     label: str
     # The real path of what will be written, or None for a file object.
     path: str | None

@@ -44,6 +44,8 @@ def _check_replaceable(label: str, path: str) -> None:
 
 
 class DirectoryWriter(ContainerWriter):
+    name = "directory"
+
     def __init__(self, label: str, write_id: str) -> None:
         self.label = str(label)
         check, claim = partial(_check_replaceable, label), (MARKER_KEY, MARKER_TEXT)

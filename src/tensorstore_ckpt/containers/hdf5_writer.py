@@ -48,6 +48,8 @@ def _creation_properties(layout: Layout | None) -> Any:
 
 
 class Hdf5Writer(ContainerWriter):
+    name = "hdf5"
+
     def __init__(self, label: str, write_id: str) -> None:
         self._staged = TemporaryFile(label, write_id)
         self.label, self.path = label, self._staged.target

@@ -28,6 +28,8 @@ def _alignment(layout: Layout) -> int:
 
 
 class ZipWriter(ContainerWriter):
+    name = "file"
+
     def __init__(self, label: str, target: StagedFile | IO[bytes]) -> None:
         self.label = label
         self.path = target.target if isinstance(target, StagedFile) else None

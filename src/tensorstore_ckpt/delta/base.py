@@ -27,29 +27,29 @@ class Base:
     def __init__(self, source: Source, target: str | None) -> None:
         """`target` is the real path that will be written, or None for a file object."""
         # Tensors are matched by the names that `prefix` and `rename` give, and recorded by those in the file.
-        self._shown, self._source = source, source.whole
+        self.source, self._whole = source, source.whole
         self._matcher = NameMatcher(source.names)
         # For each reason why tensors had no counterpart, their bytes and an example.
         self._unmatched: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._check_chain(target)
-        hint, self._why_no_hint = hint_for(self._source.address, target)
-        self.reference = BaseReference(self._source.id, hint)
+        hint, self._why_no_hint = hint_for(self._whole.address, target)
+        self.reference = BaseReference(self._whole.id, hint)
 
     def _check_chain(self, target: str | None) -> None:
-        if self._source.depth() >= MAX_CHAIN:
+        if self._whole.depth() >= MAX_CHAIN:
             raise UsageError(
-                f"{self._source.label!r} is {MAX_CHAIN} deltas from a full checkpoint, the most that a chain may have. "
+                f"{self._whole.label!r} is {MAX_CHAIN} deltas from a full checkpoint, the most that a chain may have. "
                 "Save with no base, or against an earlier one."
             )
         if target is None:
             return
-        if any(addresses.same(path, target) for path in self._source.paths()):
+        if any(addresses.same(path, target) for path in self._whole.paths()):
             raise UsageError(
                 f"Cannot save a delta over {target!r}: the delta would need it, as its base or further down the chain. "
                 "Save under another name, or with no base."
             )
-        if _rests_on_memory(self._source) and _holds_data(target):
+        if _rests_on_memory(self._whole) and _holds_data(target):
             raise UsageError(
                 f"Cannot save a delta over {target!r}: its base is in memory, and if that was loaded from there, the "
                 "delta would need it. Save under another name, pass the base as a path, or delete the old one first."
@@ -61,29 +61,29 @@ class Base:
         """The name and arrays of the counterpart of a tensor with these names. `original` is it before lossy steps."""
 
         def fits(index: int) -> bool:
-            old = self._shown.tensor(index)
+            old = self.source.tensor(index)
             same_encoding = type(old.kind.encoding) is type(data.kind.encoding) and old.dtype is data.dtype
             return same_encoding and all(map(arrays_align, old.arrays, data.arrays))
 
-        index = self._matcher.find(names, fits, self._shown.identity)
+        index = self._matcher.find(names, fits, self.source.identity)
         if index is None:
             self._note_unmatched(names, data)
             return None
-        old = self._shown.tensor(index)
+        old = self.source.tensor(index)
         if _share_memory(old, original):
             raise UsageError(
                 f"{names[0]!r} shares its memory with the base, so the base has changed along with it. "
                 "A state_dict() is no copy: clone its tensors, or pass the path of a saved checkpoint as base=."
             )
-        return self._source.names[self._shown.index_in_whole(index)], old.arrays
+        return self._whole.names[self.source.index_in_whole(index)], old.arrays
 
     def _note_unmatched(self, names: Sequence[str], data: TensorData) -> None:
-        index = self._matcher.find(names, lambda index: True, self._shown.identity)
+        index = self._matcher.find(names, lambda index: True, self.source.identity)
         if index is None:
             reason = "the names differ"
-            example = f"the base has no {names[0]!r}, but names such as {self._shown.names[:2]}; see open(rename=)"
+            example = f"the base has no {names[0]!r}, but names such as {self.source.names[:2]}; see open(rename=)"
         else:
-            old = self._shown.tensor(index)
+            old = self.source.tensor(index)
             reason = "the shapes differ" if old.dtype is data.dtype else "the types differ"
             example = f"{names[0]!r} is {data.dtype.name} {data.shape}, but was {old.dtype.name} {old.shape}"
         self._unmatched[reason] += data.nbytes
@@ -95,10 +95,10 @@ class Base:
 
     def unfindable(self) -> list[str]:
         """A message if the base has a path or an address that the delta cannot record."""
-        if self._source.address is None or self.reference.hint is not None:
+        if self._whole.address is None or self.reference.hint is not None:
             return []
         return [
-            f"The delta does not record where its base {self._source.label!r} is, since {self._why_no_hint}. "
+            f"The delta does not record where its base {self._whole.label!r} is, since {self._why_no_hint}. "
             "Reading it will need base= (--base on the command line)."
         ]
 
@@ -109,7 +109,7 @@ class Base:
         reason = reasons.most_common(1)[0][0]
         cause = f"{reason} ({self._examples[reason]})" if reason else "the values are unrelated; is it the right base?"
         outcome = f"Only {used_bytes / raw_bytes:.1%} of the bytes" if used_bytes else "Saved in full, since no bytes"
-        return [f"{outcome} could use the base {self._source.label!r}. Most likely {cause}"]
+        return [f"{outcome} could use the base {self._whole.label!r}. Most likely {cause}"]
 
 
 def _holds_data(target: str) -> bool:

@@ -55,8 +55,8 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             else contextlib.nullcontext(path) as target
         ):
             session = Session(target, self._metadata, self._options)
-            report = session.save(state)
-        session.warn(report)
+            session.save(state)
+        session.warn()
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """`weights_only` makes no difference, since nothing is unpickled."""

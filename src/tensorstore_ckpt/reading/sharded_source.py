@@ -105,7 +105,7 @@ class ShardedSource(Source):
         piece = StoredSource(container) if container else None
         if piece is None or piece.id != self.piece_ids[rank]:
             raise damaged(self.label, f"{file.label!r} is not the piece that its index names")
-        piece.address = path
+        piece.address, piece.reopen = path, (ShardedSource.piece, (self, rank))
         if piece.manifest.base is not None:
             if self.link is None:
                 raise damaged(self.label, f"the piece of rank {rank} needs a base, but the index names none")

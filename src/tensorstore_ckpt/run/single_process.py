@@ -11,6 +11,7 @@ from ..reading.load import load
 from ..sharded.collective import load_sharded
 from ..sharded.group import Group
 from ..state.snapshot import BufferPool
+from ..writing.background import call_in_writer
 from ..writing.catalog import SaveReport
 from ..writing.pending import SaveQueue
 from .retention import Best
@@ -64,7 +65,7 @@ class SingleProcess:
 
     def wait_alone(self) -> bool:
         """`complete_save` for a signal handler: it touches nothing else. False if that could hang."""
-        if self.size > 1 or self.run.folder.mutex._is_owned():  # type: ignore[attr-defined]
+        if self.run.folder.mutex._is_owned():  # type: ignore[attr-defined]
             return False
         self._queue.settle()
         return True
@@ -88,7 +89,7 @@ class SingleProcess:
 
         # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
         def write() -> SaveReport:
-            report = run.writer.write(snapshot, event, check, started, stalled)
+            report = run.writer.write(snapshot, event, partial(call_in_writer, snapshot, check), started, stalled)
             pool.give_back(buffers)
             return report
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import CheckpointError, UsageError
 from ..format.manifest import STEP_KEY
 from ..sharded.folder import clear_failed_attempts
+from ..writing.background import save_in_writer
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from ..writing.session import Session, for_many_saves
@@ -127,12 +128,12 @@ class StepWriter:
             partial(check_may_commit, self._folder, step),
         )
         try:
-            report = session.save(state)
+            report = save_in_writer(session, state)
         except Exception:
             with contextlib.suppress(CheckpointError):
                 self._folder.scan()  # The file may be there all the same, and need its base.
             raise
-        self.warnings.append(partial(session.warn, report, about_base=plan.base is None and self._first_save))
+        self.warnings.append(partial(session.warn, about_base=plan.base is None and self._first_save))
         return report
 
     def _choose_base(self, step: int) -> int | None:

@@ -15,9 +15,12 @@ from ..format.grid import Box, box_shape, intersect, relative
 from ..format.index import piece_name
 from ..format.tiling import box_name
 from ..lossy.rules import Rule, RuleList
+from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.checkpoint import opened
 from ..reading.sharded_source import ShardedSource
+from ..state.live import LiveSource
 from ..storage import addresses
+from ..writing.background import save_in_writer
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from ..writing.session import Session
@@ -52,9 +55,11 @@ def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, optio
     if not tensors:
         return None
     path = addresses.join(folder, piece_name(write_plan.write_id, write_plan.rank))
+    source, threads = LiveSource(tensors), thread_count(options.threads, ranks_on_this_machine())
+    source.shared_memory = rank_state.shared_memory
     with _base_of_piece(options, write_plan) as base:
-        session = Session(path, None, replace(options, base=base, rules=_ChosenRules(rules), container="file"))
-        return session.save(tensors)
+        options = replace(options, base=base, rules=_ChosenRules(rules), container="file", threads=threads)
+        return save_in_writer(Session(path, None, options), source)
 
 
 def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:

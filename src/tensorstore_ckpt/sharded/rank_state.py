@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..arrays.allocation import allocate
+from ..arrays.allocation import SharedMemory, allocate
 from ..arrays.source import lazy_tree
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError
@@ -69,6 +69,7 @@ class RankState:
         self._mesh_positions: dict[int, tuple[Hashable, bytes]] = {}
         # For each tensor, the value of each of its boxes.
         self._values: list[list[Any]] = []
+        self.shared_memory: SharedMemory | None = None
         tree = msgspec.json.encode(TreeEncoder("state", self._add).encode(state))
         columns = zip(*self._rows, strict=True) if self._rows else ((), (), ())
         outline = Outline(tree, tuple(self._descriptions), *columns)
@@ -99,7 +100,8 @@ class RankState:
 
     def stage(self, copy: Callable[[Any], LiveSource]) -> None:
         """Take a copy that later changes cannot reach."""
-        self._values = lazy_tree(copy(self._values))
+        snapshot = copy(self._values)
+        self._values, self.shared_memory = lazy_tree(snapshot), snapshot.shared_memory
 
     def blocks(self, index: int) -> list[tuple[Box, TensorData]]:
         boxes = self._boxes[self.summary.outline.layout[index]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.allocation import SharedMemory
 from ..arrays.source import LazyTensor, Source, lazy_data, lazy_source
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
@@ -43,6 +44,8 @@ class LiveSource(Source):
 
     format = "memory"
     label = "<memory>"
+    # Of a snapshot: where its arrays lie, if another process can map them.
+    shared_memory: SharedMemory | None = None
 
     def __init__(self, state: Any, keys: Keys = (), first_index: int = 0, root: str = "state") -> None:
         """A `Writer` gives the `keys` at which `state` lies in its tree, and the count of tensors before it."""
@@ -89,6 +92,13 @@ class LiveSource(Source):
     def detach(self, copies: list[TensorData]) -> None:
         """Let go of the state's own tensors, in favour of these copies."""
         self._tensors, self.owners = [*copies], []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a snapshot can be sent to another process."""
+        if self.shared_memory is None:
+            return super().__reduce__()
+        tensors = [self.tensor(index) for index in range(len(self.names))]
+        return LiveSource, ({},), {"names": self.names, "node": self.node, "_tensors": tensors}
 
     def ordinary_array(self, index: int) -> NDArray | None:
         return self.owners[index] if self._tensors[index] is None else None

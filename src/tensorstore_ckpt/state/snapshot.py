@@ -1,80 +1,71 @@
-"""A copy of a state that later changes cannot reach, in buffers that the next copy uses again."""
+"""A copy of a state that later changes cannot reach, in memory that the next copy uses again."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable, Iterator
+import contextlib
+import os
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..arrays.allocation import Slabs
+from ..arrays.allocation import CACHE_LINE, SharedMemory, aligned_bytes
 from ..arrays.array import Array, MemoryArray
+from ..arrays.staging import DeviceArray, Transfers
 from ..arrays.tensor_data import TensorData
+from ..forks import Process
 from ..format.dtypes import NDArray
-from ..frameworks.registry import framework_named
+from ..format.grid import ceil_div, whole_box
 from ..parallel import Workers
 from .live import LiveSource
 
+# A smaller state is saved sooner than a writer process starts.
+LEAST_SHARED_BYTES = 8 << 20
 # Large enough to be worth a thread, and small enough to share one embedding among several.
-_PIECE_BYTES = 8 << 20
+_JOB_BYTES = 8 << 20
 
 
 class Buffers:
     """Each `capture` overwrites the one before it."""
 
     def __init__(self) -> None:
-        self._buffers: dict[Hashable, Any] = {}
+        self.process = Process()
+        self._bytes: NDArray = np.empty(0, np.uint8)
+        self._shared: SharedMemory | None = None
 
     def capture(self, state: Any, threads: int | None) -> LiveSource:
         source = LiveSource.of(state)
         tensors = [source.tensor(index) for index in range(len(source.names))]
         firsts: dict[Hashable, int] = {}
-        for index, data in enumerate(tensors):
-            firsts.setdefault(data.identity or index, index)
-        keys = {
-            index: _buffer_key(source.names[index], tensors[index], source.owners[index]) for index in firsts.values()
-        }
-        # Buffers that no longer fit are freed before new ones are made.
-        self._buffers = {key: self._buffers[key] for key in keys.values() if key in self._buffers}
-        copies: dict[int, tuple[Array, ...]] = {}
-        slabs, devices, jobs = Slabs(), set(), []
-        try:
-            for index, key in keys.items():
-                data, owner = tensors[index], source.owners[index]
-                if _can_be_pinned(data, owner):
-                    devices.add(owner.device)
-                    copies[index] = self._copy_from_gpu(key, owner)
-                    continue
-                if key not in self._buffers:
-                    self._buffers[key] = [slabs.allocate(array.shape, array.dtype) for array in data.arrays]
-                pairs = list(zip(data.arrays, self._buffers[key], strict=True))
-                copies[index] = tuple([_array_over(buffer, array) for array, buffer in pairs])
-                jobs += [job for array, buffer in pairs for job in _copy_jobs(array, buffer)]
-            with Workers(threads) as workers:
-                for task in [workers.submit(job, nbytes) for job, nbytes in jobs]:
-                    task.result()
-        finally:
-            for device in devices:
-                sys.modules["torch"].cuda.synchronize(device)
-        originals = [firsts[data.identity or index] for index, data in enumerate(tensors)]
-        source.detach(
-            [
-                TensorData(data.kind, copies[first], ("copy", first))
-                for data, first in zip(tensors, originals, strict=True)
-            ]
-        )
+        originals = [firsts.setdefault(data.identity or index, index) for index, data in enumerate(tensors)]
+        arrays = [array for index in firsts.values() for array in tensors[index].arrays]
+        copies = self._allocate(arrays)
+        with Workers(threads) as workers:
+            for task in list(_start_copies(arrays, copies, workers)):
+                task.result()
+        in_turn = map(_array_over, copies, arrays)
+        copied = {index: tuple([next(in_turn) for _ in tensors[index].arrays]) for index in firsts.values()}
+        pairs = zip(tensors, originals, strict=True)
+        source.detach([TensorData(data.kind, copied[first], ("copy", first)) for data, first in pairs])
+        source.shared_memory = self._shared
         return source
 
-    def _copy_from_gpu(self, key: Hashable, tensor: Any) -> tuple[Array, ...]:
-        """Starts the copy. It is complete once the device is synchronized."""
-        torch = sys.modules["torch"]
-        if key not in self._buffers:
-            with torch.inference_mode(False):  # A buffer made in that mode could not be written outside it.
-                self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        self._buffers[key].copy_(tensor.detach(), non_blocking=True)
-        return framework_named("torch").capture(self._buffers[key]).arrays
+    def _allocate(self, arrays: list[Array]) -> list[NDArray]:
+        offsets = [0]
+        for array in arrays:
+            offsets.append(offsets[-1] + ceil_div(array.nbytes, CACHE_LINE) * CACHE_LINE)
+        if not (total := offsets.pop()) <= len(self._bytes) <= 3 * total:
+            self._renew(total)
+        return [np.ndarray(a.shape, a.dtype.carrier, self._bytes, at) for a, at in zip(arrays, offsets, strict=True)]
+
+    def _renew(self, nbytes: int) -> None:
+        self._bytes, self._shared = np.empty(0, np.uint8), None  # The old memory is freed first.
+        roomy = nbytes * 5 // 4  # For a state that grows. Pages cost nothing until they are written.
+        if nbytes >= LEAST_SHARED_BYTES and hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError):  # It counts as a file, of which the size or the number may be limited.
+                self._shared = SharedMemory(roomy)
+        self._bytes = self._shared.bytes if self._shared else aligned_bytes(roomy, CACHE_LINE)
 
 
 class BufferPool:
@@ -87,38 +78,47 @@ class BufferPool:
         self._free: list[Buffers] = []
 
     def take(self) -> Buffers:
-        try:
-            return self._free.pop()
-        except IndexError:
-            return Buffers()
+        with contextlib.suppress(IndexError):
+            if (buffers := self._free.pop()).process.is_current:  # A forked child would write into its parent's.
+                return buffers
+        return Buffers()
 
     def give_back(self, buffers: Buffers) -> None:
         self._free = [buffers]
 
 
-def _can_be_pinned(data: TensorData, owner: Any) -> bool:
-    return data.kind.encoding is None and getattr(owner, "is_cuda", False) and data.nbytes > 0
-
-
-def _buffer_key(name: str, data: TensorData, owner: Any) -> Hashable:
-    return name, _can_be_pinned(data, owner), *[(array.shape, array.dtype.name) for array in data.arrays]
-
-
-def _array_over(buffer: NDArray, original: Array) -> Array:
-    copy = MemoryArray(buffer, original.dtype)
+def _array_over(values: NDArray, original: Array) -> Array:
+    copy = MemoryArray(values, original.dtype)
     copy.grid, copy.keeps_grid = original.grid, original.keeps_grid
     return copy
 
 
-def _copy_jobs(array: Array, buffer: NDArray) -> Iterator[tuple[Callable[[], object], int]]:
-    if not buffer.size:
-        return
-    if not isinstance(array, MemoryArray):
-        # A size of 0 keeps it on the calling thread, whose device and stream are the ones that the caller means.
-        yield lambda: np.copyto(buffer, array.values()), 0
-    elif buffer.nbytes <= _PIECE_BYTES:
-        yield partial(np.copyto, buffer, array.carrier), buffer.nbytes
-    else:
-        rows = max(1, len(buffer) * _PIECE_BYTES // buffer.nbytes)
-        for start in range(0, len(buffer), rows):
-            yield partial(np.copyto, buffer[start : start + rows], array.carrier[start : start + rows]), _PIECE_BYTES
+def _start_copies(arrays: list[Array], copies: list[NDArray], workers: Workers) -> Iterator[Any]:
+    """The tasks that fill `copies`."""
+    transfers, pairs, nbytes = Transfers(workers, to_device=False), [], 0
+    for array, copy in zip(arrays, copies, strict=True):
+        if not copy.size:
+            continue
+        if isinstance(array, DeviceArray):
+            yield from array.start_reading(whole_box(array.shape), copy, transfers)
+        elif not isinstance(array, MemoryArray):
+            np.copyto(copy, array.values())  # On this thread, whose device and stream are those that the caller means.
+        else:
+            for pair in _split(copy, array.carrier):
+                pairs.append(pair)
+                if (nbytes := nbytes + pair[0].nbytes) >= _JOB_BYTES:
+                    yield workers.submit(partial(_copy_all, pairs), nbytes)
+                    pairs, nbytes = [], 0
+    yield workers.submit(partial(_copy_all, pairs), nbytes)
+
+
+def _split(copy: NDArray, values: NDArray) -> list[tuple[NDArray, NDArray]]:
+    if copy.nbytes <= _JOB_BYTES:
+        return [(copy, values)]
+    rows = max(1, len(copy) * _JOB_BYTES // copy.nbytes)
+    return [(copy[start : start + rows], values[start : start + rows]) for start in range(0, len(copy), rows)]
+
+
+def _copy_all(pairs: list[tuple[NDArray, NDArray]]) -> None:
+    for copy, values in pairs:
+        np.copyto(copy, values)

@@ -45,7 +45,7 @@ def save(
     options = SaveOptions(codec, level, chunk_size, base, rules, container, threads, progress, storage_options)
     session = Session(path, metadata, options)
     report = session.save(state)
-    session.warn(report)
+    session.warn()
     return report
 
 

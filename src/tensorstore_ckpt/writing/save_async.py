@@ -13,6 +13,7 @@ from ..reading.detection import is_location
 from ..state.live import LiveSource
 from ..state.snapshot import BufferPool
 from ..storage import addresses
+from .background import save_in_writer
 from .catalog import SaveReport
 from .options import SaveOptions
 from .pending import PendingSave, SaveQueue
@@ -48,9 +49,9 @@ def save_async(state: Any, path: Target, metadata: Mapping[Any, Any] | None = No
         raise
 
     def write() -> SaveReport:
-        report = session.save(snapshot)
+        report = save_in_writer(session, snapshot)
         _pool.give_back(buffers)
-        session.warn(report)
+        session.warn()
         return report
 
     label = repr(os.fspath(path)) if isinstance(path, str | os.PathLike) else "a file object"

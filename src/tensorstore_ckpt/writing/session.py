@@ -10,7 +10,10 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
@@ -23,7 +26,7 @@ from ..format.tree_json import encode_metadata
 from ..lossy.rules import RuleList
 from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
-from ..parallel import Workers
+from ..parallel import Workers, ranks_on_this_machine, thread_count
 from ..progress import Progress
 from ..reading.checkpoint import open_any
 from ..state.live import LiveSource
@@ -51,32 +54,41 @@ class TensorPlan(NamedTuple):
         return sum([plan.array.nbytes for plan in self.arrays])
 
 
+class SaveWarnings(NamedTuple):
+    about_rules: list[str]
+    about_base: list[str]
+
+
 class Session:
     """Checks its options when it is made, and touches the disk only from `begin` on."""
 
     def __init__(
         self,
         path: Target,
-        metadata: Mapping[Any, Any] | None,
+        metadata: Mapping[Any, Any] | msgspec.Raw | None,
         options: SaveOptions,
         last_check: Callable[[], None] = lambda: None,
+        write_id: str | None = None,
     ) -> None:
         """`last_check` may still refuse the commit."""
-        self._last_check = last_check
+        self.last_check, self._options = last_check, options
         self._start = time.perf_counter()
-        self._write_id = os.urandom(16).hex()
+        self._write_id = write_id or os.urandom(16).hex()
         self._container = container_for(with_options(path, options.storage_options), options.container, self._write_id)
         # A checkpoint that is saved over itself keeps its metadata, of which there may be no other copy.
-        self._metadata, self._keeps_metadata = encode_metadata(metadata), metadata is None
+        self._keeps_metadata = metadata is None
+        self._metadata = metadata if isinstance(metadata, msgspec.Raw) else encode_metadata(metadata)
         self._rules = options.rules if isinstance(options.rules, RuleList) else RuleList(options.rules)
         self._lossy: LossySource | None = None
         self._losses: dict[str, TensorLoss] = {}
         self._raw_bytes = 0
+        #: Once it is committed: of options that had little or no effect.
+        self.warnings = SaveWarnings([], [])
         self._chooser = Chooser(options.codec, options.level, options.chunk_size, self._container.stored_codec)
         self._workers = Workers(options.threads)
-        self._progress = Progress(options.progress, "Saving")
+        self.progress = Progress(options.progress, "Saving")
         self._catalog = Catalog()
-        self._pipeline = Pipeline(self._container, self._catalog, self._workers, self._progress)
+        self._pipeline = Pipeline(self._container, self._catalog, self._workers, self.progress)
         self.path = self._container.path
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
@@ -88,6 +100,23 @@ class Session:
                     opened.enter_context(open_any(options.base, "base", options.storage_options)), self.path
                 )
             self._opened = opened.pop_all()
+
+    def copy_for_writer(self) -> Callable[[Callable[[int, int | None], None], Callable[[], None]], Session]:
+        """What makes the same session in another process, given its `progress` and its `last_check`."""
+        assert self.path is not None
+        options = replace(
+            self._options,
+            base=self._base and self._base.source,
+            rules=self._rules,
+            container=self._container.name,
+            threads=thread_count(self._options.threads, ranks_on_this_machine()),
+            progress=None,
+        )
+        return partial(_with_callbacks, self.path, bytes(self._metadata), options, self._write_id)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
 
     def protect(self, source: LiveSource) -> None:
         """Refuse to replace a file that lazy tensors of the state need, unless the copy can stand in for it."""
@@ -136,7 +165,7 @@ class Session:
         ]
 
     def begin(self, total_bytes: int | None = None) -> None:
-        self._progress.total = total_bytes
+        self.progress.total = total_bytes
         with storage_errors(f"write {self._container.label!r}"):
             self._container.create(total_bytes)
 
@@ -167,16 +196,17 @@ class Session:
 
     def commit(self, tree: Any) -> SaveReport:
         self._pipeline.drain()
-        self._last_check()
+        self.last_check()
         reference = self._base.reference if self._base else None
         manifest = self._catalog.manifest(self._write_id, tree, self._metadata, reference)
         with storage_errors(f"write {self._container.label!r}"):
             stored_bytes = self._container.commit(encode_manifest(manifest), self._catalog.table)
-        self._progress.close()
-        seconds, raw = time.perf_counter() - self._start, self._pipeline.raw_bytes
-        tensors = len(manifest.tensors.name)
+        self.progress.close()
+        raw, tensors = self._pipeline.raw_bytes, len(manifest.tensors.name)
+        about_base = self._base.warnings(raw[SAME] + raw[RESIDUAL], raw.total()) if self._base else []
+        self.warnings = SaveWarnings(self._rules.warnings() + cast_warnings(self._losses), about_base)
         return SaveReport(
-            manifest.id, tensors, self._raw_bytes, stored_bytes, seconds, raw[SAME], raw[RESIDUAL], self._losses
+            manifest.id, tensors, self._raw_bytes, stored_bytes, self.seconds, raw[SAME], raw[RESIDUAL], self._losses
         )
 
     def save(self, state: Any) -> SaveReport:
@@ -195,12 +225,9 @@ class Session:
             raise
         return report
 
-    def warn(self, report: SaveReport, about_base: bool = True) -> None:
-        """Tell the caller's caller of options that had little or no effect."""
-        messages = self._rules.warnings() + cast_warnings(report.losses)
-        if self._base and about_base:
-            messages += self._base.warnings(report.same_bytes + report.residual_bytes, self._pipeline.raw_bytes.total())
-        warn(messages, stacklevel=3)
+    def warn(self, about_base: bool = True) -> None:
+        """Tell the caller's caller."""
+        warn(self.warnings.about_rules + (self.warnings.about_base if about_base else []), stacklevel=3)
 
     def close(self) -> None:
         """End the threads, and remove whatever was not committed."""
@@ -208,8 +235,19 @@ class Session:
             self._container.discard()
         finally:
             self._workers.close()
-            self._progress.close()
+            self.progress.close()
             self._opened.close()
+
+
+def _with_callbacks(
+    path: str,
+    metadata: bytes,
+    options: SaveOptions,
+    write_id: str,
+    progress: Callable[[int, int | None], None],
+    last_check: Callable[[], None],
+) -> Session:
+    return Session(path, msgspec.Raw(metadata), replace(options, progress=progress), last_check, write_id)
 
 
 def for_many_saves(options: SaveOptions) -> SaveOptions:

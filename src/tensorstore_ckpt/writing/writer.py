@@ -106,7 +106,7 @@ class Writer:
                 self._check_open()
                 self._change(self._commit)
                 assert self.report is not None
-                self._session.warn(self.report)
+                self._session.warn()
             return self.report
 
     def _commit(self) -> None:

@@ -1,0 +1,68 @@
+"""The bus to a CUDA device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..arrays.staging import Bus, Parcel
+from ..format.dtypes import NDArray
+
+
+class CudaBus(Bus):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        self.device = device
+        self._stream: Any = None
+
+    def pinned(self, nbytes: int) -> NDArray:
+        with torch.cuda.device(self.device):  # A new thread's own device is the first, which this rank may not have.
+            values: NDArray = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        return values
+
+    def mark(self) -> Any:
+        """An event after all that the caller's stream has been given so far."""
+        self._stream = self._stream or torch.cuda.Stream(self.device)
+        return torch.cuda.current_stream(self.device).record_event()
+
+    @contextlib.contextmanager
+    def side_stream(self, marks: Iterable[Any]) -> Iterator[None]:
+        """Work in the block comes after `marks`, and is done when the block ends."""
+        stream = self._stream
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            for mark in marks:
+                stream.wait_event(mark)
+            try:
+                yield
+            finally:
+                stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+    def enqueue(self, target: Any, source: Any) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def copy(self, host: NDArray, parcels: Sequence[Parcel], offsets: Sequence[int], to_device: bool) -> None:
+        # In inference mode both kinds of tensor can be written, and nothing is recorded for autograd.
+        with torch.inference_mode(), self.side_stream({parcel.array.ready for parcel in parcels}):
+            boxes, outside = [array.tensor[box] for array, box, _ in parcels], torch.from_numpy(host)
+            # Several boxes cross as one block, which is packed or unpacked on the device.
+            block = outside if len(boxes) == 1 else torch.empty_like(outside, device=self.device)
+            copies = [
+                (block[offset : offset + box.nbytes].view(box.dtype).view(box.shape), box)
+                for box, offset in zip(boxes, offsets, strict=True)
+            ]
+            copies += [] if block is outside else [(outside, block)]
+            for outer, inner in reversed(copies) if to_device else copies:
+                self.enqueue(*((inner, outer) if to_device else (outer, inner)))
+
+
+_buses: dict[Any, CudaBus] = {}
+
+
+def bus_to(device: Any) -> CudaBus | None:
+    """None for the CPU, and for devices whose tensors are copied whole on the caller's thread."""
+    if device is None or device.type != "cuda":
+        return None
+    return _buses.get(device) or _buses.setdefault(device, CudaBus(device))
