@@ -136,7 +136,7 @@ def test_device_dtype_out_and_mmap_with_torch(path):
         tc.loads(tc.dumps({"x": np.zeros(4, ml_dtypes.float6_e2m3fn)}), "torch")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_tensors(path):
     tensor = torch.randn(3000, 500, device="cuda", dtype=torch.bfloat16)
     state = {"w": tensor, "tied": tensor, "transposed": tensor.T}

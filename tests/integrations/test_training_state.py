@@ -72,7 +72,7 @@ def test_every_kind_of_random_generator():
     assert [new == old for new, old in zip(draw(), expected, strict=True)] == [0, 1, 0, 1, 1, 0, 1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_the_random_state_of_a_gpu():
     torch.rand(1, device="cuda")
     state = tc.loads(tc.dumps(tc.capture()), device="cuda")

@@ -66,7 +66,7 @@ def test_a_model_on_the_meta_device():
     assert (model.head.weight.requires_grad, model.conv.weight.requires_grad) == (True, False)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_model_on_a_gpu():
     with torch.device("meta"):
         empty = model_of(2)

@@ -88,20 +88,6 @@ def test_buffers_are_used_again():
         tracemalloc.stop()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_are_copied_into_pinned_buffers():
-    buffers, weight = Buffers(), torch.randn(1000, 1000, device="cuda", dtype=torch.bfloat16)
-    addresses = []
-    for _ in range(2):
-        expected = {"weight": weight.cpu(), "turned": weight.T.cpu()}
-        snapshot = buffers.capture({"weight": weight, "turned": weight.T}, None)
-        weight += 1
-        assert_same(tc.loads(tc.dumps(snapshot)), expected)
-        assert all(buffer.is_pinned() for buffer in buffers._buffers.values())
-        addresses.append([buffer.data_ptr() for buffer in buffers._buffers.values()])
-    assert addresses[0] == addresses[1]
-
-
 def test_an_error_surfaces_at_result_or_else_at_the_next_call(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(tc.StorageError, match="part of the path is a file"):

@@ -54,5 +54,8 @@ class _CastArray(Array):
             values = convert(values, np.dtype(np.float64)).clip(-largest, largest)
         out[...] = convert(values, self.dtype.numpy).view(self.dtype.carrier)
 
+    def resident(self) -> Array:
+        return _CastArray(self._source.resident(), self.dtype)
+
     def prepared(self, grid: Grid) -> Array:
         return _CastArray(self._source.prepared(grid), self.dtype)

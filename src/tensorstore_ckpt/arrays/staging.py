@@ -1,7 +1,7 @@
 """The one way between main memory and a GPU: a few pinned slots, and copies on a stream beside the caller's.
 
-A job takes a slot, moves a batch of boxes through it, and waits for that one copy. So there are never more slots than
-threads, and the copies of some threads overlap the coding and the I/O of the others.
+A job takes a slot, moves a batch of boxes through it, and waits for that one copy. So the threads bound the number of
+slots, and the copies of some threads overlap the coding and the I/O of the others.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -136,6 +136,10 @@ class DeviceArray(Array):
     def prepared(self, grid: Grid) -> Array:
         companions, self.companions = self.companions, None
         return MemoryArray(companions.values_of(self), self.dtype) if companions else self
+
+
+# Memory that a read can fill.
+Destination: TypeAlias = "NDArray | DeviceArray"
 
 
 class _Companions:

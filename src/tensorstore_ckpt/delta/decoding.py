@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, naming_tensor
 from ..format.checksums import digest
 from ..format.dtypes import NDArray, as_bytes
-from ..format.grid import intersect, whole_box
+from ..format.grid import Grid, intersect, whole_box
 from ..format.table import RESIDUAL, SAME, WHOLE, Row
 from ..storage.files import Extent
 from .link import BaseLink
@@ -46,6 +47,16 @@ class DeltaArray(StoredArray):
         base = self.counterpart[1].resident()
         # Where the grids differ, each link of a chain would otherwise double the chunks to decode.
         return base if base.grid.chunks == self.grid.chunks else remembering(base)
+
+    def resident(self) -> Array:
+        """A base that can only be fetched whole is fetched now: once, and on the caller's thread."""
+        with contextlib.suppress(CheckpointError):  # The read itself meets it again, and names its tensor.
+            _ = self._base
+        return self
+
+    def prepared(self, grid: Grid) -> Array:
+        self.resident()
+        return super().prepared(grid)
 
     @property
     def unchanged(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.array import Array
 from ..arrays.cast import cast
+from ..arrays.staging import Destination, DeviceArray
 from ..arrays.tensor_data import TensorData
 from ..format.dtypes import DType, NDArray
 from ..format.encodings import FrameworkName
@@ -17,7 +18,9 @@ class Recipe(NamedTuple):
     """The arrays to read for a tensor, and how to make the framework's object of them."""
 
     arrays: Sequence[Array]
-    build: Callable[[Sequence[NDArray]], Any]
+    build: Callable[[Sequence[Any]], Any]
+    # Makes room for the one array on its device. `build` then takes that, in place of a carrier.
+    on_device: Callable[[], DeviceArray] | None = None
 
 
 class Framework(ABC):
@@ -50,8 +53,12 @@ class Framework(ABC):
         self.dtype(array.dtype)  # Refuse before any read.
         return Recipe([array], lambda values: self.wrap(values[0], array.dtype, device))
 
-    def writable(self, tensor: Any) -> NDArray | None:
-        """A live tensor's own memory as its carrier, if it is plain memory of this process."""
+    def is_staged(self, device: Any) -> bool:
+        """Whether values reach this device through `arrays.staging`."""
+        return False
+
+    def writable(self, tensor: Any) -> Destination | None:
+        """A live tensor's own memory as its carrier, if a read can fill it directly."""
         return None
 
     def footprint(self, tensor: Any) -> NDArray | None:
@@ -59,5 +66,5 @@ class Framework(ABC):
         return None
 
     @abstractmethod
-    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+    def assign(self, tensor: Any, carrier: Destination, dtype: DType) -> None:
         """Overwrite a live tensor. `carrier` may be what `writable` returned, filled in already."""

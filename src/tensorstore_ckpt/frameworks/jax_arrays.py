@@ -33,7 +33,7 @@ class JaxFramework(Framework):
                 raise UnsupportedError("its random generator has no name. Save its jax.random.key_data().")
             return TensorData(Kind("jax", RandomKey(impl)), self.capture(jax.random.key_data(value)).arrays, identity)
         dtype = checked_dtype(value.dtype)
-        elements = DeferredArray(lambda: np.asarray(value).view(dtype.carrier), tuple(value.shape), dtype)
+        elements = DeferredArray(lambda: _fetch(value).view(dtype.carrier), tuple(value.shape), dtype)
         return dense_tensor("jax", elements, identity)
 
     def dtype(self, dtype: DType) -> np.dtype[Any]:
@@ -70,8 +70,23 @@ class JaxFramework(Framework):
     def writable(self, tensor: Any) -> NDArray | None:
         raise UnsupportedError("JAX arrays cannot be changed in place. Load new ones instead.")
 
-    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+    def assign(self, tensor: Any, carrier: Any, dtype: DType) -> None:
         self.writable(tensor)
+
+
+def _fetch(value: Any) -> NDArray:
+    """`np.asarray` would leave its copy on the array, so it is given a short-lived alias of each shard."""
+
+    def on_host(data: Any) -> NDArray:
+        return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+
+    shards = {str(shard.index): shard for shard in value.addressable_shards}  # One of each set of replicas.
+    if len(shards) == 1:
+        return on_host(shards.popitem()[1].data)
+    values = np.empty(value.shape, value.dtype)
+    for shard in shards.values():
+        values[shard.index] = on_host(shard.data)
+    return values
 
 
 def _random_key(words: Any, impl: str) -> Any:

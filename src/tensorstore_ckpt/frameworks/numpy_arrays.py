@@ -89,6 +89,6 @@ class NumpyFramework(Framework):
     def footprint(self, tensor: NDArray) -> NDArray | None:
         return tensor if tensor.size else None
 
-    def assign(self, tensor: NDArray, carrier: NDArray, dtype: DType) -> None:
+    def assign(self, tensor: NDArray, carrier: Any, dtype: DType) -> None:
         if not np.may_share_memory(tensor, carrier):
             tensor[...] = carrier.view(dtype.numpy)

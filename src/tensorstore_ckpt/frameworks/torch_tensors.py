@@ -12,11 +12,13 @@ import torch
 from ..arrays.array import Array, DeferredArray, MemoryArray
 from ..arrays.cast import cast
 from ..arrays.encodings import check_indices, pack
+from ..arrays.staging import Destination, DeviceArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind, Packed, SparseCoo
 from .base import Framework, Recipe
+from .torch_staging import bus_to
 
 _FLOAT4 = DTYPES["float4_e2m1fn"]
 # torch keeps two of those in each element.
@@ -29,18 +31,23 @@ _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16
 _PLAIN = Kind("torch")
 
 
-def _in_memory(tensor: Any) -> bool:
-    return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
-
-
 def _carrier(tensor: Any, dtype: DType) -> NDArray:
     values: NDArray = tensor.view(_SAME_WIDTH[dtype.itemsize]).numpy()
     return values.view(dtype.carrier)
 
 
+def _memory(tensor: Any, dtype: DType) -> Destination | None:
+    """None if its bytes are not its values, or if its device has no bus."""
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    if bus := bus_to(tensor.device):
+        return DeviceArray(bus, tensor.view(_SAME_WIDTH[dtype.itemsize]), bus.mark(), tuple(tensor.shape), dtype)
+    return _carrier(tensor, dtype) if tensor.is_cpu else None
+
+
 def _array(tensor: Any, dtype: DType) -> Array:
-    if _in_memory(tensor):
-        return MemoryArray(_carrier(tensor, dtype), dtype)
+    if (memory := _memory(tensor, dtype)) is not None:
+        return memory if isinstance(memory, DeviceArray) else MemoryArray(memory, dtype)
     return DeferredArray(lambda: _carrier(tensor.resolve_conj().resolve_neg().cpu(), dtype), tuple(tensor.shape), dtype)
 
 
@@ -136,7 +143,7 @@ class TorchFramework(Framework):
     def recipe(self, data: TensorData, dtype: DType | None, device: Any) -> Recipe:
         encoding = data.kind.encoding
         if not isinstance(encoding, SparseCoo):
-            return super().recipe(data, dtype, device)
+            return self._staged(super().recipe(data, dtype, device), device)
         arrays = [data.arrays[0], cast(data.arrays[1], dtype)]
 
         def build(values: Sequence[NDArray]) -> Any:
@@ -148,11 +155,25 @@ class TorchFramework(Framework):
 
         return Recipe(arrays, build)
 
-    def writable(self, tensor: Any) -> NDArray | None:
+    def _staged(self, recipe: Recipe, device: Any) -> Recipe:
+        (array,), bus = recipe.arrays, bus_to(device)
+        if bus is None or array.dtype is _FLOAT4:
+            return recipe
+
+        def on_device() -> DeviceArray:
+            tensor = torch.empty(array.shape, dtype=_SAME_WIDTH[array.dtype.itemsize], device=device)
+            return DeviceArray(bus, tensor, bus.mark(), array.shape, array.dtype)
+
+        return Recipe([array], lambda values: values[0].tensor.view(self.dtype(array.dtype)), on_device)
+
+    def is_staged(self, device: Any) -> bool:
+        return bus_to(device) is not None
+
+    def writable(self, tensor: Any) -> Destination | None:
         _check_savable(tensor)
-        if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS or not _in_memory(tensor):
+        if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS:
             return None
-        return _carrier(tensor.detach(), _FROM_TORCH[tensor.dtype])
+        return _memory(tensor.detach(), _FROM_TORCH[tensor.dtype])
 
     def footprint(self, tensor: Any) -> NDArray | None:
         if tensor.is_sparse or not tensor.numel() or tensor.device.type not in ("cpu", "cuda"):
@@ -161,9 +182,9 @@ class TorchFramework(Framework):
         layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
         return np.asarray(SimpleNamespace(__array_interface__=interface | layout))
 
-    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+    def assign(self, tensor: Any, carrier: Destination, dtype: DType) -> None:
         own = self.writable(tensor)
-        if own is not None and np.may_share_memory(own, carrier):
+        if isinstance(carrier, DeviceArray) or (isinstance(own, np.ndarray) and np.may_share_memory(own, carrier)):
             torch.autograd.graph.increment_version(tensor)  # Autograd must learn of a write that bypassed it.
         else:
             with torch.inference_mode() if tensor.is_inference() else torch.no_grad():

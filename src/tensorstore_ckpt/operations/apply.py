@@ -190,7 +190,7 @@ def _check(plan: FillPlan, source: Source, live: LiveSource, threads: int | None
     begun = False
     with Workers(threads) as workers:
         for fill in plan.fills:
-            array = _NewValues(fill.saved.dense(), fill.live.dense())
+            array = _NewValues(fill.saved.dense().resident(), fill.live.dense())
             # A tensor with no address may share its memory with any other.
             alone = fill.saved.kind.encoding is None and fill.framework.footprint(fill.target) is not None
             keeps = fill.writes and not (alone and _rests_on_itself(fill.saved, fill.live, live))

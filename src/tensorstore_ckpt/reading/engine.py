@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..arrays.allocation import Slabs
 from ..arrays.array import Array, part
+from ..arrays.staging import Batch, Destination, DeviceArray, Parcel, Transfers
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, naming_tensor
-from ..format.dtypes import DType, NDArray
-from ..format.grid import Box, whole_box
+from ..format.dtypes import DType
+from ..format.grid import Box, box_shape, intersect, relative, whole_box
 from ..frameworks.base import Framework, Recipe
 from ..parallel import Task, Workers
 from ..progress import Progress, ProgressArgument
@@ -50,10 +52,14 @@ def request_for(
         raise naming_tensor(error, "read", name) from None
 
 
+# Reads under way, each with its share of the bytes.
+Reads: TypeAlias = list[tuple[Task[None] | Batch, int]]
+
+
 class _Started(NamedTuple):
     request: Request
-    values: list[NDArray]
-    tasks: list[tuple[Task[None], int]]
+    values: list[Destination]
+    reads: Reads
 
 
 def reading_ahead(parts: Iterable[tuple[Array, Box]]) -> ReadAhead:
@@ -65,30 +71,40 @@ def reading_ahead(parts: Iterable[tuple[Array, Box]]) -> ReadAhead:
     return ReadAhead(extents)
 
 
-def start_reading(array: Array, out: NDArray, workers: Workers) -> list[tuple[Task[None], int]]:
-    """Tasks that fill `out`, each with its share of the bytes."""
-    tasks = []
-    for index in range(array.grid.count):
-        target = out if array.grid.count == 1 else part(out, array.grid.box(index))
-        tasks.append((workers.submit(partial(array.read_chunk, index, target), target.nbytes), target.nbytes))
-    return tasks
+class Reader:
+    """Starts reads into main memory or a device."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._uploads = workers, Transfers(workers, to_device=True)
+
+    def start(self, array: Array, box: Box, out: Destination) -> Reads:
+        reads: Reads = []
+        for index in array.grid.overlapping(box):
+            common = intersect(box, array.grid.box(index))
+            within, nbytes = relative(common, box), math.prod(box_shape(common)) * array.dtype.itemsize
+            if isinstance(out, DeviceArray):
+                reads.append((self._uploads.add(Parcel(out, within, partial(array.read_box, common))), nbytes))
+            else:
+                job = partial(array.read_box, common, part(out, within))
+                reads.append((self._workers.submit(job, array.chunk_bytes), nbytes))
+        return reads
 
 
-def _start(request: Request, slabs: Slabs, workers: Workers, progress: Progress) -> _Started:
-    started = _Started(request, [], [])
+def _start(request: Request, slabs: Slabs, reader: Reader, progress: Progress) -> _Started:
+    started, on_device = _Started(request, [], []), request.recipe.on_device
     for array in request.recipe.arrays:
-        if request.mmap and array.mappable:
+        if request.mmap and array.mappable and not on_device:
             started.values.append(array.map())
             progress.advance(array.nbytes)
         else:
-            started.values.append(slabs.allocate(array.shape, array.dtype))
-            started.tasks.extend(start_reading(array.prepared(array.grid), started.values[-1], workers))
+            started.values.append(on_device() if on_device else slabs.allocate(array.shape, array.dtype))
+            started.reads.extend(reader.start(array.prepared(array.grid), whole_box(array.shape), started.values[-1]))
     return started
 
 
 def _finish(started: _Started, workers: Workers, progress: Progress) -> tuple[str, Any]:
     workers.check_process()
-    for task, nbytes in started.tasks:
+    for task, nbytes in started.reads:
         task.result()
         progress.advance(nbytes)
     try:
@@ -114,11 +130,12 @@ def read_tensors(
         Workers(threads, _STRETCH, in_order=ahead.is_remote) as workers,
         Progress(progress, verb, total) as counter,
     ):
+        reader = Reader(workers)
         while requests:
             running_bytes += requests[-1].nbytes
             while running and (running_bytes > ahead_bytes or len(running) >= _AHEAD_TENSORS):
                 running_bytes -= running[0].request.nbytes
                 yield _finish(running.popleft(), workers, counter)
-            running.append(_start(requests.pop(), slabs, workers, counter))
+            running.append(_start(requests.pop(), slabs, reader, counter))
         while running:
             yield _finish(running.popleft(), workers, counter)

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays.allocation import allocate
-from ..arrays.array import Array, part
+from ..arrays.staging import Destination
 from ..arrays.tensor_data import TensorData, same_values
 from ..errors import CheckpointError, UnsupportedError
 from ..format.dtypes import NDArray
-from ..format.grid import Box, box_shape, intersect, relative, whole_box
+from ..format.grid import Box, box_shape, whole_box
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_of
 from ..lossy.source import NEGLIGIBLE_UNDERFLOW
-from ..parallel import Task, Workers
-from .engine import reading_ahead
+from ..parallel import Workers
+from .engine import Reader, Reads, reading_ahead
 
 UNCHANGED = "Nothing was changed."
 PARTLY_OVERWRITTEN = "The tensors are partly overwritten. Load another checkpoint into them before you use them."
@@ -126,7 +125,8 @@ class FillPlan:
         except CheckpointError as error:
             error.add_note(PARTLY_OVERWRITTEN)
             raise
-        lost = {fill for fill, copy in wanted.items() if not same_values(fill.live, copy.live)}
+        # Captured anew, since a device's values are those that it had at the capture or later.
+        lost = {f for f, copy in wanted.items() if not same_values(f.framework.capture(f.target), copy.live)}
         self.warnings += [conflict(first.name, second.name) for first, second in pairs if lost & {first, second}]
 
     def _write_twice(self, fill: Fill, threads: int | None) -> Fill:
@@ -140,27 +140,28 @@ class FillPlan:
     def write(self, fills: Iterable[Fill], threads: int | None) -> None:
         """Straight into each tensor's memory where it can. Otherwise through a copy, a few tensors at a time."""
         fills = [fill for fill in fills if fill.writes]
-        running: deque[tuple[Fill, NDArray, list[Task[None]]]] = deque()
+        running: deque[tuple[Fill, Destination, Reads]] = deque()
         ahead = 0
 
         def finish_oldest() -> int:
-            fill, values, tasks = running.popleft()
-            for task in tasks:
+            fill, values, reads = running.popleft()
+            for task, _ in reads:
                 task.result()
             fill.framework.assign(fill.target, values, fill.saved.dtype)
-            if fill.saved.dtype is not fill.live.dtype:
+            if isinstance(values, np.ndarray) and fill.saved.dtype is not fill.live.dtype:
                 self.note_cast(fill.name, fill.framework.wrap(values, fill.saved.dtype), fill.target)
             return values.nbytes
 
         fetching = reading_ahead((fill.saved.dense(), fill.box) for fill in fills)
         with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
+            reader = Reader(workers)
             for fill in fills:
                 array, values = fill.saved.dense().resident(), fill.framework.writable(fill.target)
                 while running and ahead + array.nbytes > _AHEAD_BYTES:
                     ahead -= finish_oldest()
                 if values is None or fill.live.dtype is not array.dtype:
                     values = allocate(box_shape(fill.box), array.dtype)
-                running.append((fill, values, _start(array, fill.box, values, workers)))
+                running.append((fill, values, reader.start(array, fill.box, values)))
                 ahead += values.nbytes
             while running:
                 finish_oldest()
@@ -185,15 +186,6 @@ def conflict(first: str, second: str) -> str:
         f"{first} and {second} share their memory, but were saved with different values there. Only one has its saved "
         "values. Give each memory of its own."
     )
-
-
-def _start(array: Array, box: Box, out: NDArray, workers: Workers) -> list[Task[None]]:
-    tasks = []
-    for index in array.grid.overlapping(box):
-        common = intersect(box, array.grid.box(index))
-        job = partial(array.read_box, common, part(out, relative(common, box)))
-        tasks.append(workers.submit(job, array.chunk_bytes))
-    return tasks
 
 
 def _overlaps_itself(footprint: NDArray) -> bool:

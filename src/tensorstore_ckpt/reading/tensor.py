@@ -141,7 +141,8 @@ class Tensor(LazyTensor):
                 f"Reading {self.name!r} gives {array.dtype.name} {selection.shape}, but out is "
                 f"{wanted.dtype.name} {wanted.shape}. Make them agree; dtype= casts floating values."
             )
-        values = memory if memory is not None and memory.flags.c_contiguous else allocate(selection.shape, array.dtype)
+        is_plain = isinstance(memory, np.ndarray) and memory.flags.c_contiguous
+        values: Any = memory if is_plain else allocate(selection.shape, array.dtype)
         _fill(selection, array, values)
         framework.assign(out, values, array.dtype)
         return out
@@ -207,7 +208,7 @@ def _threads_for(array: Array) -> int | None:
 
 
 def _fill(selection: Selection, array: Array, out: NDArray) -> None:
-    jobs = list(selection.jobs(array, out))
+    jobs = list(selection.jobs(array.resident(), out))
     ahead = reading_ahead((array, array.grid.box(chunk)) for chunk, _ in jobs if array.remote)
     with ahead, Workers(1 if len(jobs) == 1 else None) as workers:
         for _ in workers.map((job, array.chunk_bytes) for _, job in jobs):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..arrays.source import Source
+from ..arrays.staging import fetch_small_ones_together
 from ..arrays.tensor_data import TensorData
 from ..delta.base import Base
 from ..errors import storage_errors, warn
@@ -152,6 +153,7 @@ class Session:
                     )
                 else:
                     plans.append(TensorPlan(name, data.kind, [], 0, names[0]))
+        fetch_small_ones_together(a.array for plan in plans if isinstance(plan, TensorPlan) for a in plan.arrays)
         return plans
 
     def _plan_arrays(self, names: list[str], data: TensorData, original: TensorData) -> list[ArrayPlan]:
