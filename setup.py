@@ -5,18 +5,20 @@ from glob import glob
 
 from setuptools import Extension, setup
 
+HEADERS = sorted(glob("src/tensorstore_ckpt/codecs/native/*.h"))
 EXTENSIONS = [
     Extension(
         "tensorstore_ckpt.codecs._residual",
         ["src/tensorstore_ckpt/codecs/_residual.c"],
-        extra_compile_args=["-O3"],
+        depends=HEADERS,
+        extra_compile_args=["-O3", "-fvisibility=hidden"],
         py_limited_api=True,
         optional=True,  # With no compiler the NumPy version takes over.
     ),
     Extension(
         "tensorstore_ckpt.codecs._frames",
         sorted(glob("src/tensorstore_ckpt/codecs/native/*.c")),
-        depends=["src/tensorstore_ckpt/codecs/native/frames.h"],
+        depends=HEADERS,
         extra_compile_args=["-O3", "-fvisibility=hidden"],
         py_limited_api=True,
         optional=True,  # With no compiler the zstd and Blosc libraries take over.

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import random_bits, run_python, weights
-from support.extensions import load_extension
+from support.extensions import VECTORS, load_extension, using_vectors
 from tensorstore_ckpt.codecs import blosc, chunk, extension, zstd
 
 # The odds of each symbol in use.
@@ -38,14 +38,10 @@ EDGES = [255, 256, 1023, 1024, 4095, 4096, 16383, 16384, 49151, 49152, 65791, 65
 lengths = st.integers(1, 300) | st.integers(300, 20_000) | st.sampled_from(EDGES)
 
 
-@pytest.fixture(params=["AVX2", "portable"])
+@pytest.fixture(params=VECTORS)
 def native(request):
-    module = load_extension("_frames")
-    if module.allow_avx2(request.param == "AVX2") != (request.param == "AVX2"):
-        pytest.skip("the CPU has no AVX2")
-    with mock.patch.object(extension, "frames", module):
+    with using_vectors("_frames", request.param) as module, mock.patch.object(extension, "frames", module):
         yield module
-    module.allow_avx2(True)
 
 
 def without_extension():
@@ -193,10 +189,14 @@ def test_each_path_decodes_the_other(native, planes, count, seed):
     assert len(ours) <= len(data) + 16
 
 
-def test_the_bytes_do_not_depend_on_the_cpu(native):
-    data = elements(["noise", "exponents", "one", "sloped 256"], 200_003)
-    frames = {native.allow_avx2(on): bytes(extension.encode(native.encode_blosc, data, 4)) for on in (False, True)}
-    assert len(set(frames.values())) == 1
+@given(shape=shapes, length=lengths, seed=seeds)
+def test_the_bytes_do_not_depend_on_the_cpu(shape, length, seed):
+    data, frames = elements(["noise", shape, "one", "exponents"], length, seed), set()
+    with using_vectors("_frames", "portable") as native, mock.patch.object(extension, "frames", native):
+        for level in range(len(VECTORS)):
+            native.use_vectors(level)
+            frames.add((bytes(blosc.encode_zstd(data, 4, 1)), bytes(zstd.compress_huffman(data[1::4].copy()))))
+    assert len(frames) == 1
 
 
 @pytest.mark.parametrize("types", [["bfloat16"], ["f2"], ["f4"], ["bfloat16", "f4"], ["f2", "f4"]], ids=str)

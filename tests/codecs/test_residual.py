@@ -9,16 +9,17 @@ from hypothesis import strategies as st
 from numcodecs import zstd
 
 from support import NARROW_TYPES, ROOT, STANDARD_TYPES, random_bits, weights
-from support.extensions import load_extension
+from support.extensions import using_vectors
 from tensorstore_ckpt.codecs import residual, residual_numpy
 from tensorstore_ckpt.format.dtypes import DTYPES
 
 TYPES = [DTYPES[dtype.name] for dtype in STANDARD_TYPES + NARROW_TYPES]
 
 
-@pytest.fixture(scope="module")
-def native():
-    return load_extension("_residual")
+@pytest.fixture(scope="module", params=["portable", "AVX-512"])
+def native(request):
+    with using_vectors("_residual", request.param) as module:
+        yield module
 
 
 def assert_exact_and_equal(native, values, base, dtype):

@@ -221,7 +221,7 @@ def test_a_base_that_comes_whole_is_fetched_once_by_the_caller(monkeypatch):
     old, fetch, threads = jax.numpy.arange(4 << 20, dtype="float32"), jax_arrays._fetch, []
     delta = tc.dumps({"w": old.at[::1000].add(1)}, base={"w": old})
     monkeypatch.setattr(jax_arrays, "_fetch", lambda value: threads.append(threading.current_thread()) or fetch(value))
-    assert_same(tc.loads(delta, base={"w": old}, threads=8), {"w": old.at[::1000].add(1)})
+    assert np.array_equal(tc.loads(delta, base={"w": old}, threads=8)["w"], old.at[::1000].add(1))
     assert threads == [threading.current_thread()]
 
 

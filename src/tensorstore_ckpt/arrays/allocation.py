@@ -62,7 +62,7 @@ class SharedMemory:
     """Memory that another process can map. It has no name: /dev/shm does not limit it, and no kill leaves it behind."""
 
     def __init__(self, nbytes: int) -> None:
-        self.file = io.FileIO(os.memfd_create("tsckpt-snapshot"), "r+")
-        weakref.finalize(self, self.file.close).atexit = False
+        self.file = io.FileIO(os.memfd_create("tsckpt-snapshot"), "r+", closefd=False)
+        weakref.finalize(self, os.close, self.file.fileno()).atexit = False
         self.file.truncate(nbytes)
         self.bytes = np.frombuffer(mmap.mmap(self.file.fileno(), nbytes), np.uint8)

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "native/residual_avx512.h"
+
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The residual codec needs a little-endian machine."
 #endif
@@ -27,7 +29,11 @@ enum {
     BLOCK = 2048,
     /* Bitmaps are read and written a word at a time. */
     SLACK = 16 * (MAX_DEPTH + 1),
+    /* Bytes after each group, which a vector may overwrite. */
+    GAP = 64,
 };
+
+int vectors;
 
 typedef struct {
     size_t count;
@@ -73,7 +79,7 @@ static uint8_t put_sparse(Output *out, uint8_t *bytes, size_t length, uint8_t *s
     const uint64_t low_bits = 0x7f7f7f7f7f7f7f7f;
     size_t bitmap_length = (length + 7) / 8;
     memset(bytes + length, 0, 8);
-    for (size_t i = 0; i < bitmap_length; i++) {
+    for (size_t i = IF_WIDE(1, mark_nonzero(bytes, length, scratch) / 8, 0); i < bitmap_length; i++) {
         uint64_t word = load_word(bytes + 8 * i);
         uint64_t nonzero = (((word & low_bits) + low_bits) | word) & ~low_bits;
         scratch[i] = (uint8_t)((nonzero >> 7) * 0x0102040810204080 >> 56); /* Gathers the eight flags. */
@@ -81,7 +87,7 @@ static uint8_t put_sparse(Output *out, uint8_t *bytes, size_t length, uint8_t *s
     memset(scratch + bitmap_length, 0, 8);
     uint8_t depth = put_sparse(out, scratch, bitmap_length, scratch + bitmap_length + 8);
     uint8_t *next = out->data + out->length;
-    for (size_t i = 0; i < bitmap_length; i += 8)
+    for (size_t i = IF_WIDE(1, put_nonzero(bytes, length, &next) / 8, 0); i < bitmap_length; i += 8)
         for (uint64_t bits = load_word(scratch + i); bits; bits &= bits - 1)
             *next++ = bytes[8 * i + (size_t)__builtin_ctzll(bits)];
     out->length = (size_t)(next - out->data);
@@ -101,9 +107,10 @@ static int get_sparse(Input *in, uint8_t *bytes, size_t length, int depth, uint8
     if (!get_sparse(in, scratch, bitmap_length, depth - 1, scratch + bitmap_length + 8)) return 0;
     if (length % 8 && scratch[bitmap_length - 1] >> (length % 8)) return 0;
     memset(scratch + bitmap_length, 0, 8);
-    memset(bytes, 0, length);
     const uint8_t *next = in->next, *end = in->end;
-    for (size_t i = 0; i < bitmap_length; i += 8)
+    size_t done = IF_WIDE(1, get_nonzero(bytes, length, scratch, &next, end), 0);
+    memset(bytes + done, 0, length - done);
+    for (size_t i = done / 8; i < bitmap_length; i += 8)
         for (uint64_t bits = load_word(scratch + i); bits; bits &= bits - 1) {
             if (next == end) return 0;
             bytes[8 * i + (size_t)__builtin_ctzll(bits)] = *next++;
@@ -120,6 +127,23 @@ static void take_places(uint32_t *restrict cursors, const uint8_t *restrict keys
         _Pragma("GCC unroll 8") for (size_t lane = 0; lane < 8; lane++) places[i + lane] = cursors[word >> 8 * lane & 255]++;
     }
     for (; i < n; i++) places[i] = cursors[keys[i]]++;
+}
+
+/* Four tallies, because neighbours often share a key and would wait for each other. */
+static void tally(uint32_t tallies[4][GROUPS], const uint8_t *keys, size_t n) {
+    for (size_t i = 0; i + 4 <= n; i += 4)
+        for (size_t lane = 0; lane < 4; lane++) tallies[lane][keys[i + lane]]++;
+    for (size_t i = n / 4 * 4; i < n; i++) tallies[0][keys[i]]++;
+}
+
+/* The keys with the greatest counts. Any distinct ones would be right, and only slower. */
+static void choose_common(const uint32_t counts[GROUPS], uint8_t common[COMMON]) {
+    for (int key = 0; key < GROUPS; key++) {
+        int place = key < COMMON ? key : COMMON;
+        for (; place > 0 && counts[key] > counts[common[place - 1]]; place--)
+            if (place < COMMON) common[place] = common[place - 1];
+        if (place < COMMON) common[place] = (uint8_t)key;
+    }
 }
 
 /* Scratch bytes for one plane, and for all its bitmaps. */
@@ -150,26 +174,29 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
                                                                                                                        \
     VECTORISED static void encode_##BITS(Elements e, const u##BITS *restrict values, const u##BITS *restrict base,     \
                                          uint8_t *memory, Output *out) {                                               \
-        u##BITS *restrict sorted = (u##BITS *)memory;                                                                  \
-        uint8_t *restrict plane = memory + e.count * (BITS / 8), *restrict keys = plane;                               \
+        u##BITS *sorted = (u##BITS *)memory;                                                                           \
+        uint8_t *restrict plane = memory + e.count * (BITS / 8) + GROUPS * GAP;                                        \
+        uint8_t keys[BLOCK], common[COMMON];                                                                           \
         uint##BITS##_t used = 0;                                                                                       \
-        for (size_t i = 0; i < e.count; i++) used |= values[i] | base[i];                                              \
+        uint32_t tallies[4][GROUPS] = {{0}}, counts[GROUPS], cursors[GROUPS], total = 0;                               \
+        for (size_t first = 0; first < e.count; first += BLOCK) {                                                      \
+            size_t n = e.count - first < BLOCK ? e.count - first : BLOCK;                                              \
+            for (size_t i = first; i < first + n; i++) used |= values[i] | base[i];                                    \
+            keys_##BITS(e, base + first, keys, n);                                                                     \
+            tally(tallies, keys, first ? IF_WIDE(1, count_common(common, keys, n, tallies[0]), n) : n);                \
+            if (!first) choose_common(tallies[0], common);                                                             \
+        }                                                                                                              \
         const int shift = (used ? __builtin_ctzll(used) : 0) & (BITS - 1);                                             \
         const uint##BITS##_t flip = flip_##BITS(e, shift);                                                             \
                                                                                                                        \
-        /* Four tallies, because neighbours often share a key and would wait for each other. */                        \
-        uint32_t tallies[4][GROUPS] = {{0}}, counts[GROUPS], cursors[GROUPS], total = 0;                               \
-        keys_##BITS(e, base, keys, e.count);                                                                           \
-        for (size_t i = 0; i + 4 <= e.count; i += 4)                                                                   \
-            for (size_t lane = 0; lane < 4; lane++) tallies[lane][keys[i + lane]]++;                                   \
-        for (size_t i = e.count / 4 * 4; i < e.count; i++) tallies[0][keys[i]]++;                                      \
         uint16_t groups = 0;                                                                                           \
         for (int key = 0; key < GROUPS; key++) {                                                                       \
             counts[key] = tallies[0][key] + tallies[1][key] + tallies[2][key] + tallies[3][key];                       \
             cursors[key] = total;                                                                                      \
-            total += counts[key];                                                                                      \
+            total += counts[key] + GAP / (BITS / 8);                                                                   \
             groups += counts[key] != 0;                                                                                \
         }                                                                                                              \
+        choose_common(counts, common);                                                                                 \
         for (size_t first = 0; first < e.count; first += BLOCK) {                                                      \
             size_t n = e.count - first < BLOCK ? e.count - first : BLOCK;                                              \
             uint##BITS##_t zigzag[BLOCK];                                                                              \
@@ -179,7 +206,9 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
                 zigzag[i] = (uint##BITS##_t)((uint##BITS##_t)(step >> shift) << 1) ^ (uint##BITS##_t)(step >> (BITS - 1)); \
             }                                                                                                          \
             uint32_t places[BLOCK];                                                                                    \
-            take_places(cursors, keys + first, places, n);                                                             \
+            keys_##BITS(e, base + first, keys, n);                                                                     \
+            n = IF_WIDE(BITS / 8, scatter_common(BITS / 8, common, keys, zigzag, n, cursors, memory), n);              \
+            take_places(cursors, keys, places, n);                                                                     \
             for (size_t i = 0; i < n; i++) sorted[places[i]] = zigzag[i];                                              \
         }                                                                                                              \
                                                                                                                        \
@@ -215,7 +244,7 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
         if ((size_t)(in.end - entry) < (size_t)groups * (5 + BITS / 8)) return 0;                                      \
         in.next = entry + (size_t)groups * (5 + BITS / 8);                                                             \
                                                                                                                        \
-        uint32_t cursors[GROUPS] = {0}, ends[GROUPS] = {0}, total = 0, count;                                          \
+        uint32_t cursors[GROUPS] = {0}, ends[GROUPS] = {0}, counts[GROUPS] = {0}, total = 0, count;                    \
         for (int previous = -1; groups--; previous = entry[0], entry += 5 + BITS / 8) {                                \
             memcpy(&count, entry + 1, 4);                                                                              \
             if (entry[0] <= previous || count == 0 || count > e.count - total) return 0;                               \
@@ -227,8 +256,10 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
             for (size_t i = 0; i < n; i++)                                                                             \
                 for (size_t byte = 0; byte < BITS / 8; byte++) group[i * (BITS / 8) + byte] = planes[byte * room + i]; \
             cursors[entry[0]] = total;                                                                                 \
-            ends[entry[0]] = total += count;                                                                           \
+            ends[entry[0]] = total += counts[entry[0]] = count;                                                        \
         }                                                                                                              \
+        uint8_t common[COMMON];                                                                                        \
+        choose_common(counts, common);                                                                                 \
         if (total != e.count || in.next != in.end) return 0;                                                           \
                                                                                                                        \
         /* With the wrong base a cursor runs past its group. Within one block it stays inside this margin. */          \
@@ -236,10 +267,14 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
         const uint##BITS##_t flip = flip_##BITS(e, shift);                                                             \
         for (size_t first = 0; first < e.count; first += BLOCK) {                                                      \
             size_t n = e.count - first < BLOCK ? e.count - first : BLOCK;                                              \
-            uint##BITS##_t zigzag[BLOCK];                                                                              \
+            uint##BITS##_t zigzag[BLOCK], rare[BLOCK + GAP];                                                           \
             uint8_t keys[BLOCK];                                                                                       \
+            uint64_t gaps[BLOCK / 64] __attribute__((unused));                                                         \
             keys_##BITS(e, base + first, keys, n);                                                                     \
-            for (size_t i = 0; i < n; i++) zigzag[i] = sorted[cursors[keys[i]]++];                                     \
+            size_t left = IF_WIDE(BITS / 8, gather_common(BITS / 8, common, keys, zigzag, n, cursors, sorted, gaps), n); \
+            uint##BITS##_t *taken = left < n ? rare : zigzag;                                                          \
+            for (size_t i = 0; i < left; i++) taken[i] = sorted[cursors[keys[i]]++];                                   \
+            if (left < n) IF_WIDE(BITS / 8, fill_gaps(BITS / 8, zigzag, n, gaps, rare), (void)0);                      \
             int overrun = 0;                                                                                           \
             for (int key = 0; key < GROUPS; key++) overrun |= cursors[key] > ends[key];                                \
             if (overrun) return 0;                                                                                     \
@@ -289,7 +324,7 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     if (content.len < values.len + MAX_HEADER) {
         PyErr_SetString(PyExc_TypeError, "the output is too small");
     } else if (describe(&e, &values, &base)) {
-        uint8_t *memory = malloc((size_t)values.len + plane_room(e.count) + bitmap_room(e.count));
+        uint8_t *memory = malloc((size_t)values.len + GROUPS * GAP + plane_room(e.count) + bitmap_room(e.count));
         Output out = {content.buf, 0, malloc(MAX_PIECES * sizeof(uint32_t)), 0};
         if (memory && out.ends) {
             Py_BEGIN_ALLOW_THREADS
@@ -341,7 +376,13 @@ static PyObject *decode(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
+    long level = PyLong_AsLong(most);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
+}
+
 static PyMethodDef methods[] = {
+    {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {"encode", encode, METH_VARARGS, "See residual_numpy.encode."},
     {"decode", decode, METH_VARARGS, "See residual_numpy.decode."},
     {NULL, NULL, 0, NULL},
@@ -349,4 +390,7 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_residual", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
-PyMODINIT_FUNC PyInit__residual(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__residual(void) {
+    vectors = best_vectors();
+    return PyModuleDef_Init(&definition);
+}

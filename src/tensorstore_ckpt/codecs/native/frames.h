@@ -12,20 +12,17 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "cpu.h"
+
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The frame coder needs a little-endian machine."
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
-
-extern bool use_avx2;
-
 /* Defines the function `name`, which runs `name_body` as compiled for the CPU at hand. */
 #ifdef __x86_64__
-#define AVX2 __attribute__((target("avx2,bmi,bmi2,movbe")))
 #define DISPATCHED(name, parameters, arguments)                   \
     AVX2 static void name##_avx2 parameters { name##_body arguments; } \
-    static void name parameters { use_avx2 ? name##_avx2 arguments : name##_body arguments; }
+    static void name parameters { vectors ? name##_avx2 arguments : name##_body arguments; }
 #else
 #define DISPATCHED(name, parameters, arguments) \
     static void name parameters { name##_body arguments; }
@@ -146,11 +143,25 @@ typedef struct {
     uint64_t singles[SYMBOLS];
     uint64_t pairs[SYMBOLS * SYMBOLS]; /* Only those of symbols in use are ever touched. */
     bool paired;
+    /* For vectors. A code's value fits a byte, since the longest codes have the least values. */
+    uint8_t codes[SYMBOLS], lengths[SYMBOLS];
 } Encoder;
 
+/* The top `count` bits of `bits` belong at `next`. */
+typedef struct {
+    uint64_t bits;
+    uint64_t count;
+    uint8_t *next;
+} Writer;
+
 void prepare_encoder(Encoder *encoder, const Code *code, uint32_t symbol_entropy, size_t length);
-/* Returns where the streams end, or NULL if that is not before `limit`. It may write 64 bytes past `limit`. */
+/* Returns where the streams end, or NULL if that is not before `limit`. It may write 192 bytes past `limit`. */
 uint8_t *encode_streams(const Encoder *encoder, Input in, bool four, uint8_t *out, const uint8_t *limit);
+
+/* huffman_avx512.c */
+
+/* Begins a stream with the last symbols of `in`, and returns how many are left. */
+size_t put_vectors(const Encoder *encoder, Input in, Writer *writer, const uint8_t *limit);
 
 /* zstd_frame.c */
 

@@ -2,10 +2,6 @@
 
 #include "frames.h"
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 enum {
     /* Neighbours count in different tables, so that a frequent byte does not wait for its own last increment. */
     TABLES = 4,
@@ -72,7 +68,7 @@ void estimate_counts(const uint8_t *bytes, size_t length, uint32_t counts[SYMBOL
         return;
     }
 #ifdef __x86_64__
-    if (use_avx2) marked = mark_vectors(bytes, length, seen);
+    if (vectors) marked = mark_vectors(bytes, length, seen);
 #endif
     for (; marked < length; marked++) seen[bytes[marked]] = true;
     for (int s = 0; s < SYMBOLS; s++) counts[s] = counts[s] * RUN_STRIDE / RUN + seen[s];

@@ -19,12 +19,16 @@ enum {
 void prepare_encoder(Encoder *encoder, const Code *code, uint32_t symbol_entropy, size_t length) {
     uint64_t next_code = 0;
     memset(encoder->singles, 0, sizeof encoder->singles);
+    memset(encoder->codes, 0, SYMBOLS);
+    memcpy(encoder->lengths, code->lengths, SYMBOLS);
     for (int i = 0; i < code->count; i++) {
         uint8_t bits = code->lengths[code->sorted[i]];
         encoder->singles[code->sorted[i]] = next_code | bits;
+        encoder->codes[code->sorted[i]] = (uint8_t)(next_code >> (64 - bits));
         next_code += (uint64_t)1 << (64 - bits);
     }
-    encoder->paired = symbol_entropy <= MAX_PAIRED_ENTROPY && (size_t)(8 * code->count * code->count) <= length;
+    encoder->paired = vectors < WITH_AVX512 && symbol_entropy <= MAX_PAIRED_ENTROPY &&
+                      (size_t)(8 * code->count * code->count) <= length;
     for (int i = 0; encoder->paired && i < code->count; i++) {
         uint64_t second = encoder->singles[code->sorted[i]], *row = encoder->pairs + SYMBOLS * code->sorted[i];
         for (int j = 0; j < code->count; j++) {
@@ -33,13 +37,6 @@ void prepare_encoder(Encoder *encoder, const Code *code, uint32_t symbol_entropy
         }
     }
 }
-
-/* The top `count` bits of `bits` belong at `next`. */
-typedef struct {
-    uint64_t bits;
-    uint64_t count;
-    uint8_t *next;
-} Writer;
 
 INLINE void put(Writer *w, uint64_t codes, uint64_t length) {
     w->bits = w->bits >> length | codes;
@@ -55,10 +52,9 @@ INLINE void put_each(Writer *w, const Encoder *encoder, const uint8_t *symbols, 
 
 /* The decoder reads backwards, so the last symbol goes first. A group is joined apart from the stream, so that the CPU
  * can work on several at once. */
-INLINE uint8_t *put_stream(const Encoder *encoder, size_t width, Input in, uint8_t *out, const uint8_t *limit) {
+INLINE uint8_t *put_stream(const Encoder *encoder, size_t width, Input in, Writer w, const uint8_t *limit) {
     const uint64_t *table = width == 2 ? encoder->pairs : encoder->singles;
     const size_t lookups = width == 2 ? GROUP_PAIRS : GROUP_SINGLES, step = lookups * width, odd = in.length % step;
-    Writer w = {0, 0, out};
     for (const uint8_t *group = in.next + in.length; group != in.next + odd && w.next < limit;) {
         uint64_t codes = 0, length = 0;
         group -= step;
@@ -77,7 +73,11 @@ INLINE uint8_t *put_stream(const Encoder *encoder, size_t width, Input in, uint8
 }
 
 INLINE void encode_stream_body(const Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit) {
-    *out = encoder->paired ? put_stream(encoder, 2, in, *out, limit) : put_stream(encoder, 1, in, *out, limit);
+    Writer w = {0, 0, *out};
+#ifdef __x86_64__
+    if (vectors == WITH_AVX512) in.length = put_vectors(encoder, in, &w, limit);
+#endif
+    *out = encoder->paired ? put_stream(encoder, 2, in, w, limit) : put_stream(encoder, 1, in, w, limit);
 }
 
 DISPATCHED(encode_stream, (const Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit),

@@ -6,21 +6,7 @@
 
 #include "frames.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
-bool use_avx2;
-
-static bool has_avx2(void) {
-#ifdef __x86_64__
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
-           __get_cpuid(1, &a, &b, &c, &d) && c & bit_MOVBE;
-#else
-    return false;
-#endif
-}
+int vectors;
 
 static Input input_of(const Py_buffer *buffer) { return (Input){buffer->buf, (size_t)buffer->len}; }
 
@@ -113,9 +99,9 @@ static PyObject *decode_zstd(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return release(&frames, &out, PyBool_FromLong(done && done == length && !in.length));
 }
 
-static PyObject *allow_avx2(PyObject *Py_UNUSED(module), PyObject *allowed) {
-    use_avx2 = allowed == Py_True && has_avx2();
-    return PyBool_FromLong(use_avx2);
+static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
+    long level = PyLong_AsLong(most);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
 }
 
 static PyMethodDef methods[] = {
@@ -126,13 +112,13 @@ static PyMethodDef methods[] = {
     {"decode_blosc", decode_blosc, METH_VARARGS, "decode_blosc(frame, out, nbytes): fills `out` with the first of "
                                                  "the frame's `nbytes` bytes, or returns False to decline."},
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
-    {"allow_avx2", allow_avx2, METH_O, "allow_avx2(allowed): whether the AVX2 code now runs. For tests."},
+    {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_frames", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__frames(void) {
-    use_avx2 = has_avx2();
+    vectors = best_vectors();
     return PyModuleDef_Init(&definition);
 }
