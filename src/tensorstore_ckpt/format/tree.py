@@ -17,6 +17,8 @@ Keys: TypeAlias = tuple[Any, ...]
 Children: TypeAlias = list[tuple[Any, Any]]
 IsLeaf: TypeAlias = Callable[[Any], object] | None
 
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+
 
 @dataclasses.dataclass(slots=True)
 class TensorRef:
@@ -67,9 +69,14 @@ def is_namespace(value: object) -> bool:
     return isinstance(value, types.SimpleNamespace) or (argparse is not None and isinstance(value, argparse.Namespace))
 
 
+def is_scalar_list(value: Any) -> bool:
+    """Whether it is a list or tuple of only numbers, strings and None. A walk need not enter one, which may be long."""
+    return type(value) in (list, tuple) and _SCALARS.issuperset(map(type, value))
+
+
 def children(value: Any) -> Children | None:
     """The keys and values of a branch, or None for a leaf."""
-    if isinstance(value, TensorRef):
+    if type(value) in _SCALARS or isinstance(value, TensorRef):
         return None
     if isinstance(value, Mapping):
         return list(value.items())
@@ -139,39 +146,63 @@ def map_tree(
     return build(tree, [(key, map_tree(function, child, is_leaf, (*keys, key), build)) for key, child in items])
 
 
-def tensor_refs(tree: Any) -> Iterator[tuple[Keys, TensorRef]]:
-    return ((keys, leaf) for keys, leaf in leaves(tree) if isinstance(leaf, TensorRef))
+def tensor_refs(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, TensorRef]]:
+    if type(tree) is TensorRef:
+        yield keys, tree
+    elif not is_scalar_list(tree):
+        for key, child in children(tree) or ():
+            if type(child) is TensorRef:
+                yield (*keys, key), child
+            elif type(child) not in _SCALARS:
+                yield from tensor_refs(child, (*keys, key))
 
 
 def replace_refs(tree: Any, replace: Callable[[Keys, TensorRef], Any], keys: Keys = ()) -> Any:
-    return map_tree(lambda path, leaf: replace(path, leaf) if isinstance(leaf, TensorRef) else leaf, tree, keys=keys)
+    if type(tree) is TensorRef:
+        return replace(keys, tree)
+    if type(tree) is dict:  # The usual branch, with no list of pairs.
+        return {
+            key: replace((*keys, key), v) if type(v) is TensorRef else replace_refs(v, replace, (*keys, key))
+            for key, v in tree.items()
+        }
+    if is_scalar_list(tree):
+        return tree[:]
+    if (items := children(tree)) is None:
+        return tree
+    return rebuild(tree, [(k, v if type(v) in _SCALARS else replace_refs(v, replace, (*keys, k))) for k, v in items])
 
 
 def without_tensors(tree: Any, indexes: Container[int], keep_emptied: bool) -> Any:
     """Plain values stay. Outside a dict None takes the place of what goes, so that positions hold."""
     gone = object()
 
-    def build(branch: Any, items: Children) -> Any:
+    def rest_of(node: Any) -> Any:
+        if type(node) is TensorRef:
+            return gone if node.index in indexes else node
+        if is_scalar_list(node):
+            return node[:]
+        if (items := children(node)) is None:
+            return node
+        items = [(k, gone if type(v) is TensorRef and v.index in indexes else rest_of(v)) for k, v in items]
         kept = [(key, child) for key, child in items if child is not gone]
         if items and not kept and not keep_emptied:
             return gone
-        return rebuild(branch, kept if isinstance(branch, dict) else [(k, None if v is gone else v) for k, v in items])
+        return rebuild(node, kept if isinstance(node, dict) else [(k, None if v is gone else v) for k, v in items])
 
-    rest = map_tree(
-        lambda _, leaf: gone if isinstance(leaf, TensorRef) and leaf.index in indexes else leaf, tree, build=build
-    )
-    return {} if rest is gone else rest
+    return {} if (rest := rest_of(tree)) is gone else rest
 
 
 def ref_indexes(tree: Any) -> list[int]:
     """`tensor_refs` with no keys, which cost more than a small tensor's values."""
     if type(tree) is TensorRef:
         return [tree.index]
+    if is_scalar_list(tree):
+        return []
     indexes = []
     for child in tree.values() if type(tree) is dict else [child for _, child in children(tree) or ()]:
         if type(child) is TensorRef:
             indexes.append(child.index)
-        else:
+        elif type(child) not in _SCALARS:
             indexes += ref_indexes(child)
     return indexes
 
@@ -182,8 +213,12 @@ def fill_refs(tree: Any, values: Mapping[int, Any]) -> Any:
         return {key: values[v.index] if type(v) is TensorRef else fill_refs(v, values) for key, v in tree.items()}
     if type(tree) is TensorRef:
         return values[tree.index]
+    if is_scalar_list(tree):
+        return tree[:]
     items = children(tree)
-    return tree if items is None else rebuild(tree, [(key, fill_refs(child, values)) for key, child in items])
+    if items is None:
+        return tree
+    return rebuild(tree, [(k, v if type(v) in _SCALARS else fill_refs(v, values)) for k, v in items])
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
@@ -25,6 +25,8 @@ from .tree import Children, HoldsTree, Keys, TensorRef, children, is_named_tuple
 FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
 
 _NOT_PLAIN = object()
+# The integers that every JSON reader holds exactly.
+_LEAST, _MOST = -(2**53), 2**53
 # Python's own parsers also take spaces, prefixes and capitals, which other readers would refuse.
 _HEXADECIMAL, _INTEGER = re.compile("[0-9a-f]+"), re.compile("-?[0-9a-f]+")
 # A named tuple is compiled, and so may raise SyntaxError.
@@ -76,9 +78,25 @@ class TreeEncoder:
                 self._key(part, keys)
         return self.encode(key, (*keys, key), tensors=False)
 
+    def _each(self, names: Iterable[Any], values: Collection[Any], keys: Keys, tensors: bool) -> list[Any]:
+        """`encode` for each child, with no call for one that is its own JSON: a list may have millions."""
+        text = "".join([value for value in values if type(value) is str])
+        unchanged = {bool, type(None), str} if escape_text(text) is text else {bool, type(None)}
+        return [
+            value
+            if (type(value) is int and _LEAST <= value <= _MOST)
+            or (type(value) is float and -math.inf < value < math.inf)
+            or type(value) in unchanged
+            else self.encode(value, (*keys, name), tensors)
+            for name, value in zip(names, values, strict=False)
+        ]
+
     def _branch(self, value: Any, keys: Keys, tensors: bool) -> Any:
         if type(value) is dict and _are_simple_keys(list(value)):  # The usual branch, with no list of pairs.
-            return {key: self.encode(child, (*keys, key), tensors) for key, child in value.items()}
+            return dict(zip(value, self._each(value, value.values(), keys, tensors), strict=True))
+        if type(value) in (list, tuple):
+            nodes = self._each(range(len(value)), value, keys, tensors)
+            return nodes if type(value) is list else {"$tuple": nodes}
         if isinstance(value, set | frozenset):
             members = sorted((self._key(member, keys) for member in value), key=msgspec.json.encode)
             return {"$set" if isinstance(value, set) else "$frozenset": members}
@@ -137,7 +155,7 @@ def _encode_plain(value: Any) -> Any:
         dtype = from_numpy(value.dtype)
         return _NOT_PLAIN if dtype is None else {"$scalar": [dtype.name, np.asarray(value).tobytes().hex()]}
     if isinstance(value, int):
-        return int.__int__(value) if abs(value) <= 2**53 else {"$int": int.__format__(value, "x")}
+        return int.__int__(value) if abs(value) <= _MOST else {"$int": int.__format__(value, "x")}
     if isinstance(value, float):
         return float.__float__(value) if math.isfinite(value) else {"$float": struct.pack(">d", value).hex()}
     if isinstance(value, complex):
@@ -182,19 +200,29 @@ class _TreeDecoder:
             if type(index) is int and 0 <= index < self._tensor_count and len(node) == 1:
                 return TensorRef(index)
         elif type(node) is not list:
-            if type(node) is int and abs(node) > 2**53:
+            if type(node) is int and abs(node) > _MOST:
                 raise ValueError("an integer beyond 2^53 has no tag")
             return node
         if depth > MAX_NESTING + 1:
             raise ValueError("nested too deeply")
         depth += 1
         if isinstance(node, list):
-            return [self.decode(child, depth) for child in node]
+            return self._each(node, depth)
         if len(node) == 1:
             ((tag, body),) = node.items()
             if tag.startswith("$"):
                 return self._tagged(tag, body, depth)
-        return {key: self.decode(child, depth) for key, child in node.items()}
+        return dict(zip(node, self._each(node.values(), depth), strict=True))
+
+    def _each(self, nodes: Iterable[Any], depth: int) -> list[Any]:
+        """`decode` for each child, with no call for one that stands for itself."""
+        unchanged = {float, str, bool, type(None)}
+        return [
+            node
+            if (type(node) is int and _LEAST <= node <= _MOST) or type(node) in unchanged
+            else self.decode(node, depth)
+            for node in nodes
+        ]
 
     def _pairs(self, body: Any, depth: int) -> Children:
         if type(body) is not list or not all(type(pair) is list for pair in body):
@@ -224,7 +252,7 @@ class _TreeDecoder:
                 return named_tuple(_class_name(name), fields, values)
             case "$tuple" | "$set" | "$frozenset", list():
                 container = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}[tag]
-                return container([self.decode(child, depth) for child in body])
+                return container(self._each(body, depth))
             case "$int", str() if _INTEGER.fullmatch(body):
                 return int(body, 16)
             case "$float", str() if _HEXADECIMAL.fullmatch(body):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ..errors import UsageError, suggestion
-from ..format.tree import Children, Keys, TensorRef, children, location, rebuild, replace_refs
+from ..format.tree import Children, Keys, TensorRef, children, is_scalar_list, location, rebuild, replace_refs
 from ..frameworks.registry import framework_of
 
 # Given the keys, the saved tensor and the template's leaf (or None), returns what stands there in the result.
@@ -18,6 +18,8 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = ()) -> Any:
     """Where the template has None or an empty dict or list, or lacks a key of a dict, the saved value is taken."""
     if hasattr(type(template), "named_parameters"):
         raise UsageError(f"{location('like', keys)} is a module, which would stay as it is. Use load_into or restore.")
+    if is_scalar_list(template) and is_scalar_list(saved) and 0 < len(template) == len(saved):
+        return type(template)(saved)
     is_tensor = framework_of(template) is not None
     wanted, found = None if is_tensor else children(template), children(saved)
     if wanted is None or (not wanted and isinstance(template, dict | list)):
