@@ -57,8 +57,31 @@ class MissingFileError(NotFoundError, FileNotFoundError):
 class MissingNameError(NotFoundError, KeyError):
     """Lets a checkpoint behave as a mapping."""
 
+    @property
+    def args(self) -> tuple[Any, ...]:
+        self._complete()
+        return super().args
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        KeyError.__init__(self, *args)
+        vars(self).pop("_message", None)
+
+    def _complete(self) -> None:
+        """Works out the message that `missing_name` put off."""
+        if message := vars(self).get("_message"):
+            self.args = (message(),)
+
     def __str__(self) -> str:
         return str(self.args[0])
+
+    def __repr__(self) -> str:
+        self._complete()
+        return super().__repr__()
+
+    def __reduce__(self) -> Any:
+        self._complete()
+        return super().__reduce__()
 
 
 class OutOfMemoryError(UnsupportedError, MemoryError):
@@ -145,13 +168,39 @@ def naming_tensor(error: CheckpointError, verb: str, name: str) -> CheckpointErr
     return named
 
 
+# difflib takes about 0.2 ms for each long name.
+_MOST_COMPARED = 100
+
+
 def suggestion(wanted: str, known: Iterable[str], otherwise: str) -> str:
     """A sentence that offers the closest of the known names."""
     import difflib
 
     names = list(known)
-    close = [name for name in names if wanted and wanted in name][:3] or difflib.get_close_matches(wanted, names, n=3)
+    close = [name for name in names if wanted and wanted in name][:3]
+    close = close or difflib.get_close_matches(wanted, _shortlist(wanted, names), n=3)
     return f"Did you mean {' or '.join(map(repr, close))}?" if close else otherwise
+
+
+def _shortlist(wanted: str, names: list[str]) -> list[str]:
+    """Names that share long pieces with `wanted`, which none contains. A piece that none has is cut in two."""
+    pieces, searches_left = [wanted], 5 * max(len(names), 100_000)
+    for piece in pieces:
+        for half in (piece[: len(piece) // 2], piece[len(piece) // 2 :]):
+            if len(names) > _MOST_COMPARED and searches_left > 0 and len(half) > 1:
+                searches_left -= len(names)
+                if found := [name for name in names if half in name]:
+                    names = found
+                else:
+                    pieces.append(half)
+    return names[:_MOST_COMPARED]
+
+
+def missing_name(cause: str, wanted: str, known: Iterable[str], otherwise: str) -> MissingNameError:
+    """The error looks for its `suggestion` when it is first shown, since a `KeyError` is often only caught."""
+    error = MissingNameError(cause)
+    vars(error)["_message"] = lambda: f"{cause} {suggestion(wanted, known, otherwise)}"
+    return error
 
 
 def check_options(given: Iterable[str], known: Collection[str], owner: str) -> None:

@@ -1,21 +1,28 @@
 """Nested state: plain values, refusals, `prefix`, `select`, `rename`, `like` and `dtype`."""
 
 import argparse
+import cProfile
 import dataclasses
 import enum
+import math
 import os
 import pickle
+import pstats
 import random
 import types
 from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import pytest
 
 import tensorstore_ckpt as tc
 from support import assert_same, weights
+from tensorstore_ckpt import errors
+from tensorstore_ckpt.format.tree_json import TreeEncoder, decode_tree
+from tensorstore_ckpt.lossy.rules import matches, matching
 
 A, B = weights((4, 5)), np.arange(6)
 NESTED = {"model": {"enc.w": A, "enc.b": B, "dec.w": A + 1}, "layers": [B + 1, B + 2], "step": 9}
@@ -143,6 +150,100 @@ def test_unknown_names_offer_close_matches():
     with pytest.raises(tc.NotFoundError, match="matches 'dec.w'. Did you mean 'model/dec.w'"):
         tc.load(data, select="dec.w")
     assert (tc.open(data).get("nothing"), "nothing" in tc.open(data)) == (None, False)
+
+
+def _calls(function):
+    with cProfile.Profile() as profile:
+        function()
+    return pstats.Stats(profile).total_calls
+
+
+def _expert_names(layers):
+    parts = [f"experts.{expert}.{side}_proj" for expert in range(200) for side in ("up", "down")]
+    return [f"model.layers.{layer}.mlp.{part}.weight" for layer in range(layers) for part in parts]
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        "model.layers.7.mlp.experts.120.up_prj.weight",
+        "modle.layers.7.mlp.experts.120.up_proj.weight",
+        "modle.layers.7.mlp.experts.120.up_proj.wieght",
+        "model.layers.7.mlp.expert.120.up_proj.weight",
+        "module.model.layers.7.mlp.experts.120.up_proj.weight",
+        "model/layers/7/mlp/experts/120/up_proj/weight",
+        "model.layers.7.mlp.experts.120.up_proj.bias",
+    ],
+)
+def test_a_suggestion_among_many_names(wanted):
+    names, hints = _expert_names(50), []
+    assert _calls(lambda: hints.append(errors.suggestion(wanted, names, ""))) < 100_000
+    assert hints[0].startswith("Did you mean 'model.layers.7.mlp.experts.120.up_proj.weight'")
+
+
+@pytest.mark.parametrize(
+    "show", [str, repr, lambda error: error.args, lambda error: vars(pickle.loads(pickle.dumps(error))), pickle.dumps]
+)
+def test_a_suggestion_waits_until_it_is_shown(show, monkeypatch):
+    checkpoint = tc.open(tc.dumps(NESTED))
+    monkeypatch.setattr(errors, "suggestion", None)
+    with pytest.raises(KeyError) as caught:
+        checkpoint["enc.b"]
+    monkeypatch.undo()
+    message = "'<bytes>' has no tensor 'enc.b'. Did you mean 'model/enc.b'?"
+    assert show(caught.value) == show(errors.MissingNameError(message))
+
+
+def test_patterns_in_bulk_match_as_each_does():
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("aab.[]*?!\n\U0010ffff", k=rng.randrange(5))) for _ in range(600)]
+    names = set(texts[:300])
+    for pattern, found in matching(names, texts):
+        assert found == {name for name in names if matches(name, pattern)}
+
+
+def test_a_list_of_names_is_not_tried_on_every_name():
+    state = {name: np.full(2, number) for number, name in enumerate(_expert_names(3))}
+    data, names = tc.dumps(state), list(state)[::4]
+    assert_same(tc.load(data, select=names), {name: state[name] for name in names})
+    assert _calls(lambda: tc.load(data, select=names)) < 2 * _calls(lambda: tc.load(data))
+
+
+ODD_SCALARS = [True, 1, 1.0, -0.0, None, "é", "\ud800", "\udc00", math.nan, math.inf, -math.inf, Phase.TRAIN, b"x"]
+ODD_SCALARS += [2**53, 2**53 + 1, -(2**53), -(2**53) - 1, 2**70, np.float64(1), np.int8(1), enum.IntEnum("E", "a").a]
+
+
+def test_values_in_a_list_are_stored_as_each_is_alone():
+    rng, encode = random.Random(0), TreeEncoder("state").encode
+    for _ in range(200):
+        values = rng.choices(ODD_SCALARS, k=rng.randrange(5))
+        alone = [msgspec.Raw(msgspec.json.encode(encode(value))) for value in values]
+        assert repr(encode(values)) == repr([encode(value) for value in values])
+        assert repr(tc.loads(tc.dumps({"x": values}))["x"]) == repr([decode_tree(text, 0, "x") for text in alone])
+
+
+@pytest.mark.parametrize("text", ["[1, %d]", '{"$tuple": [0.5, -%d]}', '{"a": null, "b": %d}'])
+def test_a_large_integer_among_others_needs_its_tag(text):
+    decode_tree(msgspec.Raw(text % 2**53), 0, "x")
+    with pytest.raises(tc.CorruptError, match="has no tag"):
+        decode_tree(msgspec.Raw(text % (2**53 + 1)), 0, "x")
+
+
+@pytest.mark.parametrize("values", [[7], [0.5], ["é"], (True, None, -3, "a", 1.5)])
+def test_a_long_list_takes_no_call_for_each_value(values):
+    state = {"long": values * 10_000 + type(values)([math.inf, 2**60]), "w": A}
+    data = tc.dumps(state)
+    assert _calls(lambda: tc.dumps(state)) < 5000
+    for options in ({}, {"select": "w"}, {"like": state}):
+        assert repr(tc.load(data, **options)) == repr(state)
+        assert _calls(lambda: tc.load(data, **options)) < 5000  # noqa: B023
+
+
+def test_loads_of_one_view_share_no_list():
+    view = tc.open(tc.dumps({"a": {"list": [1, 2], "w": A}}), prefix="a")
+    tc.load(view)["list"].clear()
+    view.tree["list"].clear()
+    assert tc.load(view)["list"] == [1, 2]
 
 
 def test_rename():

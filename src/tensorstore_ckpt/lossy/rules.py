@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase, translate
 from typing import Any, TypeAlias
 
 from ..arrays.tensor_data import TensorData
@@ -21,6 +23,20 @@ from ..storage.text import read_text
 def matches(name: str, pattern: str) -> bool:
     """Whether a name is the pattern itself, or fits it as a shell wildcard whose `*` also crosses "/"."""
     return name == pattern or fnmatchcase(name, pattern)
+
+
+def matching(names: Collection[str], patterns: Iterable[str]) -> Iterator[tuple[str, set[str]]]:
+    """Each pattern with the names that it `matches`. Only those that start as it does are tried."""
+    in_order: list[str] = []
+    for pattern in patterns:
+        found = {pattern} if pattern in names else set()
+        if "*" in pattern or "?" in pattern or "[" in pattern:
+            in_order = in_order or sorted(names)
+            start = re.split(r"[*?[]", pattern)[0]
+            first = bisect.bisect_left(in_order, start)
+            stop = bisect.bisect_right(in_order, start, first, key=operator.itemgetter(slice(len(start))))
+            found.update(filter(re.compile(translate(pattern)).match, in_order[first:stop]))
+        yield pattern, found
 
 
 def pattern_list(patterns: str | Iterable[str], argument: str) -> tuple[str, ...]:

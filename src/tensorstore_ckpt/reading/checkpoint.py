@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from ..arrays.source import Source, flattened
 from ..caching import cached_property
-from ..errors import MissingNameError, UsageError, suggestion
+from ..errors import UsageError, missing_name
 from ..format.dtypes import cast_target
 from ..format.tree import HoldsTree, replace_refs
 from ..frameworks.registry import framework_named
@@ -59,12 +59,12 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._source.indexes:
-            hint = suggestion(str(name), self._source.indexes, "List the names with keys() or `tsckpt ls`.")
-            raise MissingNameError(f"{self._source.label!r} has no tensor {name!r}. {hint}")
+            cause = f"{self._source.label!r} has no tensor {name!r}."
+            raise missing_name(cause, str(name), self._source.indexes, "List the names with keys() or `tsckpt ls`.")
         return self._tensor(self._source.indexes[name])
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self._source.indexes else default  # Skips the search for close matches.
+        return self[name] if name in self._source.indexes else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._source.indexes

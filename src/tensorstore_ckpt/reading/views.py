@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..arrays.source import Source, SourceView
-from ..errors import MissingNameError, UsageError, suggestion
+from ..errors import UsageError, missing_name
 from ..format.tree import (
     Keys,
     TensorRef,
@@ -21,7 +21,7 @@ from ..format.tree import (
     tensor_refs,
     without_tensors,
 )
-from ..lossy.rules import matches, pattern_list
+from ..lossy.rules import matching, pattern_list
 
 _NOTHING = object()
 
@@ -38,19 +38,18 @@ def _narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[st
     if prefix:
         subtree = _subtree(tree, prefix)
         if subtree is _NOTHING:
-            hint = suggestion(prefix, _prefixes(tree), "List the names with `tsckpt ls`.")
-            raise MissingNameError(f"{label!r} has nothing under the prefix {prefix!r}. {hint}")
+            cause = f"{label!r} has nothing under the prefix {prefix!r}."
+            raise missing_name(cause, prefix, _prefixes(tree), "List the names with `tsckpt ls`.")
         tree = subtree
     if select is None:
         return tree
     names = {tensor_name(keys): ref.index for keys, ref in tensor_refs(tree)}
     selected: set[str] = set()
-    for pattern in pattern_list(select, "select"):
-        found = [name for name in names if matches(name, pattern)]
+    for pattern, found in matching(names, pattern_list(select, "select")):
         if not found:
-            hint = suggestion(pattern, names, "List the names with `tsckpt ls`.")
-            raise MissingNameError(f"{label!r} has no tensor that matches {pattern!r}. {hint}")
-        selected.update(found)
+            cause = f"{label!r} has no tensor that matches {pattern!r}."
+            raise missing_name(cause, pattern, names, "List the names with `tsckpt ls`.")
+        selected |= found
     return without_tensors(tree, {index for name, index in names.items() if name not in selected}, keep_emptied=False)
 
 
@@ -84,9 +83,13 @@ def _with_versions(cut: dict[str, Any], whole: Any, start: str) -> dict[str, Any
     return state  # type: ignore[no-any-return]
 
 
-def _prefixes(tree: Any) -> set[str]:
-    names = [tensor_name(keys) for keys, _ in tensor_refs(tree)]
-    return {name[:position] for name in names for position, letter in enumerate(name) if letter in "/."}
+def _prefixes(tree: Any) -> Iterator[str]:
+    seen = set()
+    for keys, _ in tensor_refs(tree):
+        name = tensor_name(keys)
+        while (end := max(name.rfind("/"), name.rfind("."))) >= 0 and (name := name[:end]) not in seen:
+            seen.add(name)
+            yield name
 
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
@@ -132,8 +135,8 @@ def _new_names(tree: Any, rename: Rename, label: str) -> dict[Keys, str]:
     if isinstance(rename, Mapping):
         for old in rename:
             if old not in paths:
-                hint = suggestion(str(old), paths, "To change a part of each name, pass a function.")
-                raise MissingNameError(f"{label!r} has no tensor {old!r} to rename. {hint}")
+                cause = f"{label!r} has no tensor {old!r} to rename."
+                raise missing_name(cause, str(old), paths, "To change a part of each name, pass a function.")
     elif not callable(rename):
         raise UsageError(f"rename must be a function or a mapping of names, not {rename!r}.")
     old_names: dict[str, str] = {}
