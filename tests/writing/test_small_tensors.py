@@ -89,6 +89,26 @@ def test_many_tensors_take_few_reads_and_little_room(many, bytes_read):
         assert_same(zarr.open_array(store, path="g7/t777", mode="r")[...], state["g7/t777"])
 
 
+@pytest.mark.parametrize("options", [{"mmap": True}, {"dtype": "float32"}, {"progress": True}, {"select": "g7/*"}])
+def test_options_keep_the_reads_few(many, options, bytes_read):
+    path, state = many
+    wanted = {name: value for name, value in state.items() if "select" not in options or name.startswith("g7/")}
+    assert_same(tc.load(path, **options), wanted)
+    assert len(bytes_read) < 10
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"dtype": "bfloat16"}, {"dtype": "float32"}])
+def test_the_loop_casts_and_counts_as_the_usual_path(options, tmp_path, monkeypatch):
+    tc.save(_state(), tmp_path / "x", codec="none")
+    usual, calls = [], []
+    expected = tc.load(tmp_path / "x", progress=lambda *call: usual.append(call), **options)
+    monkeypatch.setattr(reading, "LEAST_TENSORS", 1)
+    assert_same(tc.load(tmp_path / "x", progress=lambda *call: calls.append(call), **options), expected)
+    assert len(calls) < len(usual)
+    assert calls == sorted(calls)
+    assert calls[-1] == usual[-1] == (calls[0][1],) * 2
+
+
 def test_damage_among_many_is_named(many):
     damage_chunk(many[0], "g7/t777")
     with pytest.raises(tc.CorruptError, match="'g7/t777'.*fails its checksum"):

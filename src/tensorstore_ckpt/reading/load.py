@@ -16,7 +16,7 @@ from ..frameworks.base import Framework
 from ..frameworks.registry import framework_named, framework_of
 from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource, cast_warnings
-from ..progress import ProgressArgument
+from ..progress import Progress, ProgressArgument
 from ..storage.urls import StorageOptions
 from .checkpoint import AnySource, opened
 from .engine import Request, read_tensors, request_for
@@ -52,7 +52,8 @@ def load(
     Each tensor returns as the kind that was saved, on the CPU, unless `framework`, `device` or `like` says otherwise.
     `dtype` casts floating tensors with at least one axis. `prefix` picks a subtree, and `select` then keeps the tensors
     that match any of its patterns. `like` is a template whose NamedTuples, dataclasses and devices the result takes.
-    With `mmap`, uncompressed tensors are copy-on-write views of the file and skip the checksums.
+    With `mmap`, uncompressed tensors are copy-on-write views of the file and skip the checksums, but
+    thousands of small ones are read, which is quicker.
     `base` and `storage_options` are as in `open`. The lossy options of `rules` apply as in `save`.
     """
     target = cast_target(dtype)
@@ -71,9 +72,9 @@ def load(
             in_turn = map(loading.read(threads, progress).__getitem__, requests)
             return restore(like, tree, lambda keys, ref, template: next(in_turn))
         indexes = ref_indexes(tree)
-        values = {} if mmap or target or progress else read_small(source, indexes, loading.destination)
+        values = read_small(source, indexes, loading.destination, target)
         rest = {index: loading.add(index) for index in indexes if index not in values}
-        read = loading.read(threads, progress)
+        read = loading.read(threads, progress, sum([value.nbytes for value in values.values()]) if progress else 0)
         values.update({index: read[request] for index, request in rest.items()})
         return fill_refs(tree, values)
 
@@ -121,7 +122,13 @@ class _Loading:
             self._requests.append(request_for(name, data, kind, self._dtype, where, mapped))
         return request
 
-    def read(self, threads: int | None, progress: ProgressArgument) -> list[Any]:
+    def read(self, threads: int | None, progress: ProgressArgument, done: int = 0) -> list[Any]:
+        """`done` is the bytes that were read before, and count towards the progress."""
+        if done:
+            total = done + sum([request.nbytes for request in self._requests])
+            with Progress(progress, "Loading", total) as counter:
+                counter.advance(done)
+                return self.read(threads, lambda more, _: counter.move_to(done + more, total))
         if list(self._devices) == ["numpy"]:
             framework_named("numpy").device(self._device)
         return [value for _, value in read_tensors(self._requests, threads, progress, "Loading", _AHEAD_BYTES)]

@@ -20,10 +20,13 @@ from ..format.layout import Layout
 from ..format.paths import are_safe_paths
 from ..format.table import WHOLE
 from ..frameworks.base import Framework
+from ..storage.addresses import is_remote
 from .stored_source import StoredSource
 
 # With fewer, the reads are scattered among those of large tensors, and are better left to the threads.
 LEAST_TENSORS = 1000
+# On the usual path, a larger part than one in this many would take longer than the whole file does here.
+_LEAST_SHARE = 32
 _GAP_BYTES = 16 << 10
 _RUN_BYTES = 1 << 20
 
@@ -39,20 +42,25 @@ class _Maker(NamedTuple):
 
 
 def read_small(
-    source: Source, indexes: Sequence[int], target: Callable[[str], tuple[Framework, Any]]
+    source: Source, indexes: Sequence[int], target: Callable[[str], tuple[Framework, Any]], dtype: DType | None
 ) -> dict[int, Any]:
     """Some of these tensors, by index. It raises nothing: the usual path meets each flaw again, and names it.
 
     `target` gives the framework and the device for the name of the framework that a tensor was saved from.
+    Tensors that have to be cast to `dtype` are left out.
     """
-    stored = source.whole
-    if len(indexes) < LEAST_TENSORS or not isinstance(stored, StoredSource):
+    stored, least = source.whole, LEAST_TENSORS
+    if not isinstance(stored, StoredSource):
+        return {}
+    if stored is not source and len(stored.names) >= least and not is_remote(stored.path):
+        least = min(least, len(stored.names) // _LEAST_SHARE + 1)
+    if len(indexes) < least:
         return {}
     values: dict[int, Any] = {}
     in_whole = indexes if stored is source else list(map(source.index_in_whole, indexes))
     if isinstance(stored.container, LocatedReader) and are_safe_paths(stored.manifest.arrays.path):
         with contextlib.suppress(CheckpointError, ValueError):
-            _read(stored, stored.container, np.array(in_whole, np.int64), target, values)
+            _read(stored, stored.container, np.array(in_whole, np.int64), least, target, dtype, values)
     return values if stored is source else {i: values[j] for i, j in zip(indexes, in_whole, strict=True) if j in values}
 
 
@@ -60,17 +68,19 @@ def _read(
     source: StoredSource,
     container: LocatedReader,
     indexes: NDArray,
+    least: int,
     target: Callable[[str], tuple[Framework, Any]],
+    cast_to: DType | None,
     values: dict[int, Any],
 ) -> None:
     manifest = source.manifest
     kinds, arrays = np.array(manifest.tensors.kind)[indexes], np.array(manifest.tensors.array)[indexes]
     layouts, numbers = np.array(manifest.arrays.layout)[arrays], np.array(manifest.arrays.row)[arrays]
-    small = np.array([layout.is_small and layout.placement != "blob" for layout in manifest.layouts])[layouts]
+    small = np.array([_suits(layout, cast_to) for layout in manifest.layouts])[layouts]
     small &= np.array([kind.encoding is None for kind in manifest.kinds])[kinds] & (numbers < manifest.table.rows)
     # Tied tensors must come back as one object, which the usual path sees to.
     small &= np.bincount(arrays)[arrays] == 1
-    if np.count_nonzero(small) < LEAST_TENSORS:
+    if np.count_nonzero(small) < least:
         return
     pairs, maker_numbers = np.unique((layouts * len(manifest.kinds) + kinds)[small], return_inverse=True)
     makers = []
@@ -106,6 +116,12 @@ def _read(
                 decode_chunk(layout_of.codec, stored, out, layout_of.chunks)
             values[index] = wrap(out, dtype, device)
             position += room
+
+
+def _suits(layout: Layout, cast_to: DType | None) -> bool:
+    dtype = DTYPES[layout.dtype]
+    is_cast = cast_to not in (None, dtype) and dtype.kind == "float" and layout.shape
+    return layout.is_small and layout.placement != "blob" and not is_cast
 
 
 def _runs(starts: NDArray, stops: NDArray, rooms: NDArray) -> Iterator[slice]:
