@@ -1,6 +1,9 @@
 """What to keep and when to save, with no files."""
 
+import cProfile
 import math
+import pstats
+import random
 import time
 from datetime import timedelta
 
@@ -9,8 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorstore_ckpt as tc
+from tensorstore_ckpt.run.folder import RunFolder
 from tensorstore_ckpt.run.retention import Candidate, Policy, survivors
 from tensorstore_ckpt.run.schedule import Schedule
+from tensorstore_ckpt.run.step_files import StepFile
 
 
 def test_each_survivor_has_its_reasons():
@@ -42,6 +47,46 @@ def test_survivors_are_the_wanted_steps_and_their_bases(data, mode, count, last)
     while bases := {steps[step].base for step in wanted} - wanted - {None}:
         wanted |= bases
     assert list(survivors(steps, Policy(last, 7, tc.Best("score", mode, count)))) == sorted(wanted)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Its steps and its history are only in memory."""
+    monkeypatch.setattr("tensorstore_ckpt.run.history.History._write", lambda *arguments: None)
+    monkeypatch.setattr(RunFolder, "_still_ours", lambda *arguments: None)
+    return RunFolder(str(tmp_path), "step")
+
+
+def _add(folder, policy, step, loss, base=None):
+    folder.add(StepFile({"step": step, "time": 0.0, "metrics": {"loss": loss}, "base": base}, policy, {}), {})
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_surplus_is_what_a_look_at_every_step_gives(folder, seed):
+    rng, step = random.Random(seed), 0
+    best = rng.choice([None, tc.Best("loss"), tc.Best("loss", "max", 3)])
+    policy = Policy(rng.choice([None, 1, 2, 5, 20]), rng.choice([None, 4, 11]), best)
+    for _ in range(80):
+        step += rng.choice([0, 1, 1, 1, 1, 1, 2, 3])
+        bases = [earlier for earlier in folder.files if earlier < step]
+        _add(folder, policy, step, rng.choice([math.nan, *range(20)]), rng.choice([None, *bases[-3:], *bases[:1]]))
+        if rng.random() < 0.1:
+            folder.record({"step": rng.choice(list(folder.files)), "time": 0.0, "metrics": {"loss": rng.randrange(20)}})
+        surplus = folder.surplus(policy)
+        assert surplus == sorted(folder.files.keys() - folder.reasons(policy).keys())
+        folder.delete(surplus)
+
+
+def test_the_last_steps_take_no_call_each(folder):
+    policy, counts = Policy(500, 7, tc.Best("loss")), []
+    for step in range(500):
+        _add(folder, policy, step, -step)
+        if step in (10, 499):
+            with cProfile.Profile() as profile:
+                folder.best_metrics(policy.keep_best)
+                folder.surplus(policy)
+            counts.append(pstats.Stats(profile).total_calls)
+    assert counts[1] <= counts[0]
 
 
 @pytest.mark.parametrize("every", [3, "3 steps"])

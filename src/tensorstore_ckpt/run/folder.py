@@ -184,8 +184,8 @@ class RunFolder:
     def best_metrics(self, best: Best | None) -> dict[int, dict[str, float]]:
         """Of the best steps, the very best first."""
         with self.mutex:
-            steps = ranked(self._candidates(self._undecided), best)
-            return {step: self.history.records[step].metrics for step in steps}
+            metrics = {step: self.history.records[step].metrics for step in self._undecided} if best else {}
+            return {step: metrics[step] for step in ranked(metrics, best)}
 
     def records(self, policy: Policy) -> list[StepRecord]:
         with self.mutex:
@@ -226,10 +226,13 @@ class RunFolder:
     def surplus(self, policy: Policy) -> list[int]:
         """The steps that `policy` does not keep."""
         with self.mutex:
-            candidates = self._candidates(self._undecided)
-            pinned = {step: "" for step in candidates if step in self._pinned or step in self._needed_for_good}
-            kept = survivors(candidates, policy, pinned)
-            best_or_last = {*ranked(candidates, policy.keep_best), *sorted(kept)[-(policy.keep_last or 1) :]}
+            steps, last = sorted(self._undecided), policy.keep_last or 1
+            # The last steps stay anyway, and may be thousands. The latest stands for them, and their bases are pinned.
+            candidates = self._candidates(steps[:-last] + steps[-1:])
+            best_or_last = {*self.best_metrics(policy.keep_best), *steps[-1:]}
+            needed = best_or_last | {self.files[step].event["base"] for step in steps[-last:]} | self._pinned.keys()
+            pinned = {step: "" for step in candidates if step in needed or step in self._needed_for_good}
+            kept = survivors(candidates, Policy(policy.keep_last and 1, policy.keep_every), pinned)
             for step in sorted(kept, reverse=True):
                 if policy.keeps_for_good(step) or step in self._needed_for_good:
                     if (base := candidates[step].base) is not None:

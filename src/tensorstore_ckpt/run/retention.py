@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
@@ -34,13 +32,14 @@ class Best:
         object.__setattr__(self, "count", whole_number(self.count, "count", 1))
 
 
-def ranked(steps: Mapping[int, Candidate], best: Best | None) -> list[int]:
+def ranked(metrics: Mapping[int, Mapping[str, float]], best: Best | None) -> list[int]:
     """The best steps, the very best first. A step without the metric, or with NaN, is never among them."""
     if best is None:
         return []
-    sign = 1 if best.mode == "min" else -1
-    scores = ((sign * found.metrics.get(best.metric, math.nan), step) for step, found in steps.items())
-    return [step for _, step in heapq.nsmallest(best.count, (pair for pair in scores if not math.isnan(pair[0])))]
+    sign, name = 1 if best.mode == "min" else -1, best.metric
+    scores = [(sign * found[name], step) for step, found in metrics.items() if name in found]
+    numbers = [pair for pair in scores if pair[0] == pair[0]]  # Only NaN differs from itself.
+    return [step for _, step in sorted(numbers)[: best.count]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def survivors(
     newest_first = list(reasons)
     for step in newest_first[: policy.keep_last]:
         reasons[step].append(f"last {policy.keep_last}" if policy.keep_last else "keep all")
-    for step in ranked(steps, policy.keep_best):
+    for step in ranked({step: found.metrics for step, found in steps.items()}, policy.keep_best):
         reasons[step].append(f"best {policy.keep_best and policy.keep_best.metric}")
     needed_by: dict[int, int] = {}
     for step in newest_first:  # A base is always earlier than its delta, so one pass follows every chain.
