@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint sanitize trust spec bench release-check clean
+.PHONY: help demo test lint sanitize trust spec bench gpu release-check clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
@@ -12,6 +12,7 @@ help:
 	@echo "make trust     run the long campaigns of kills, damage and fuzzing (ARGS='kills' runs one); needs strace"
 	@echo "make spec      write the schema and the conformance files"
 	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
+	@echo "make gpu       run the tests and the benchmark that need a CUDA device"
 	@echo "make release-check  build a wheel and an sdist into dist/, and try each way to install"
 	@echo "make clean     remove the environment and all that was built"
 
@@ -67,6 +68,12 @@ spec: $(VENV)/test.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m tools.benchmark $(ARGS)
+
+gpu: $(VENV)/test.installed
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"make gpu needs a CUDA device, and torch {torch.__version__} sees none. Check the driver, and that this build has CUDA.")'
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m tools.benchmark gpu $(ARGS)
 
 release-check:
 	$(PYTHON) -m tools.release $(ARGS)

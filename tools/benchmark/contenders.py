@@ -21,7 +21,7 @@ import tensorstore_ckpt as tc
 from tensorstore_ckpt.format.grid import row_grid
 
 from .measure import flush
-from .models import State, as_numpy
+from .models import State, as_numpy, cloned
 
 
 def _chunks(array: Any) -> tuple[int, ...]:
@@ -124,7 +124,7 @@ class ZipNNFile(Contender):
     name, file = "ZipNN", "state.znn"
 
     def prepare(self, state: State) -> State:
-        return {name: tensor.clone() for name, tensor in state.items()}  # It overwrites its input.
+        return cloned(state)  # It overwrites its input.
 
     def save(self, state: State, path: Path) -> None:
         coder, ranges = ZipNN(input_format="torch"), {}

@@ -1,10 +1,10 @@
-"""Time and memory of a delta, beside ZipNN's. Both read the base from its file."""
+"""Time and memory of a delta, beside ZipNN's and a plain checkpoint. Each reads the base from its file."""
 
 from __future__ import annotations
 
-import statistics
 import tempfile
-from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,12 @@ import tensorstore_ckpt as tc
 from tensorstore_ckpt.codecs import residual
 
 from . import report
-from .delta_sizes import SMOLLM_BASE, as_bytes, zipnn_delta
-from .measure import added_peak, flush, in_new_process, median_ratio, remove, seconds
-from .models import SMOLLM, State, check_exact, raw_bytes, weights, weights_path
+from .delta_sizes import SMOLLM_BASE, SST2, as_bytes, zipnn_delta
+from .measure import added_peak, flush, in_new_process, in_turns, median_ratio, remove, seconds
+from .models import DISTILBERT, SMOLLM, State, check_exact, raw_bytes, weights, weights_path
+
+_FOREIGN, _OWN = "base in safetensors", "base compressed in our format"
+_ZIPNN, _PLAIN = f"ZipNN, {_FOREIGN}", "ours, with no base"
 
 
 def _save_zipnn(state: State, path: Path) -> None:
@@ -48,42 +51,48 @@ def _peaks(folder: Path) -> tuple[int, int]:
         return saving, added_peak(tc.load, f"{scratch}/delta") - raw_bytes(state)
 
 
-def run(folder: Path, rounds: int) -> None:
-    state, foreign, ours = weights(SMOLLM), weights_path(SMOLLM_BASE), folder / "base.tsckpt"
-    tc.convert(foreign, ours)
+def _run_pair(base: str, tuned: str, folder: Path, rounds: int) -> None:
+    state, path = weights(tuned), folder / "delta"
+    bases = {f"**ours**, {_FOREIGN}": weights_path(base), f"ours, {_OWN}": folder / "base.tsckpt"}
+    tc.convert(*bases.values())
     contenders = {
-        "**ours**, base in safetensors": (lambda path: tc.save(state, path, base=foreign), tc.load),
-        "ZipNN, base in safetensors": (
-            lambda path: _save_zipnn(state, path),
-            lambda path: _load_zipnn(list(state), path),
-        ),
-        "ours, base compressed in our format": (lambda path: tc.save(state, path, base=ours), tc.load),
+        name: (partial(tc.save, state, base=file), tc.load) for name, file in (bases | {_PLAIN: None}).items()
     }
-    saves, loads, path = defaultdict(list), defaultdict(list), folder / "delta"
-    for turn in range(rounds + 1):
-        for name, (save, load) in contenders.items():
-            remove(path)
-            took = seconds(save, path), seconds(load, path)
-            if turn == 0:
-                check_exact(name, load(path), state)
-            else:
-                saves[name].append(took[0])
-                loads[name].append(took[1])
+    if tuned == SMOLLM:  # ZipNN needs the same tensors in both.
+        contenders[_ZIPNN] = (partial(_save_zipnn, state), partial(_load_zipnn, list(state)))
+    unchecked = set(contenders)
+
+    def turn(name: str, save: Callable[[Path], object], load: Callable[[Path], State]) -> tuple[float, float]:
+        remove(path)
+        took = seconds(save, path), seconds(load, path)
+        if name in unchecked:
+            check_exact(name, load(path), state)
+            unchecked.remove(name)
+        return took
+
+    found = in_turns({name: partial(turn, name, *steps) for name, steps in contenders.items()}, rounds)
+    saves, loads = ({name: [pair[place] for pair in found[name]] for name in found} for place in (0, 1))
     report.table(
-        f"SmolLM2-135M to its Instruct, with the residual codec in {residual.implementation_name()}",
+        f"{base} to {tuned}, with the residual codec in {residual.implementation_name()}",
         ["", "Durable save", "Warm load"],
-        (
-            [name, *(f"{1000 * statistics.median(times[name]):.0f} ms" for times in (saves, loads))]
-            for name in contenders
-        ),
+        ([name, *(report.median_milliseconds(times[name]) for times in (saves, loads))] for name in contenders),
     )
-    first, second, _ = contenders
-    peaks = in_new_process(_peaks, folder)
+    rows = []
+    for what, times, limit in (("Save", saves, 1.8), ("Load", loads, 2.5)):
+        for name, kind in zip(bases, (_FOREIGN, _OWN), strict=True):
+            rows.append((f"{what} against a plain one, {kind}", median_ratio(times[name], times[_PLAIN]), limit))
+            if kind == _FOREIGN and _ZIPNN in times:
+                rows.append((f"{what} against ZipNN's delta", median_ratio(times[name], times[_ZIPNN]), 1))
+    report.targets(rows)
+
+
+def run(folder: Path, rounds: int) -> None:
+    _run_pair(SMOLLM_BASE, SMOLLM, folder, rounds)
+    saving, loading = in_new_process(_peaks, folder)
     report.targets(
         [
-            ("Save against ZipNN's delta", median_ratio(saves[first], saves[second]), 1),
-            ("Load against ZipNN's delta", median_ratio(loads[first], loads[second]), 1),
-            ("Peak of a save beyond the state, MB", peaks[0] / 1e6, 300),
-            ("Peak of a load beyond the state, MB", peaks[1] / 1e6, 300),
+            ("Peak of a save beyond the state, MB", saving / 1e6, 300),
+            ("Peak of a load beyond the state, MB", loading / 1e6, 300),
         ]
     )
+    _run_pair(DISTILBERT, SST2, folder, rounds)

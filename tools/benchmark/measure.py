@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import gc
+import math
 import multiprocessing
 import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 def files_of(path: Path) -> Iterator[Path]:
@@ -46,13 +50,34 @@ def remove(path: Path) -> None:
     os.sync()
 
 
-def seconds(action: Callable[..., object], *arguments: object) -> float:
+def seconds(action: Callable[..., object], *arguments: object, clock: Callable[[], float] = time.perf_counter) -> float:
     gc.collect()
-    start = time.perf_counter()
+    start = clock()
     result = action(*arguments)
-    elapsed = time.perf_counter() - start
+    elapsed = clock() - start
     del result
     return elapsed
+
+
+def cpu_seconds(action: Callable[..., object], *arguments: object) -> float:
+    """User and system time of all the threads of this process."""
+    return seconds(action, *arguments, clock=time.process_time)
+
+
+def in_turns(turns: Mapping[K, Callable[[], V]], rounds: int, patience: float = math.inf) -> dict[K, list[V]]:
+    """What each returns in each round, in alternating order.
+
+    One more round comes first, to warm up. If it takes over `patience` seconds, it stands for them all.
+    """
+    start = time.perf_counter()
+    first = {key: [turn()] for key, turn in turns.items()}
+    if time.perf_counter() - start > patience:
+        return first
+    found: dict[K, list[V]] = {key: [] for key in turns}
+    for number in range(rounds):
+        for key in list(turns)[:: 1 if number % 2 else -1]:
+            found[key].append(turns[key]())
+    return found
 
 
 def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:

@@ -14,6 +14,7 @@ State = dict[str, Any]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILBERT = "distilbert/distilbert-base-uncased"
+MODELS = (SMOLLM, DISTILBERT)
 
 
 def weights_path(repo: str) -> str:
@@ -22,6 +23,22 @@ def weights_path(repo: str) -> str:
 
 def weights(repo: str) -> State:
     return load_file(weights_path(repo), backend="pread")
+
+
+def live_model(repo: str) -> torch.nn.Module:
+    import transformers  # It takes seconds, which the sections with no live model need not spend.
+
+    kind = transformers.AutoModelForCausalLM if repo == SMOLLM else transformers.AutoModelForMaskedLM
+    return kind.from_pretrained(repo, dtype="auto")
+
+
+def cloned(state: State) -> State:
+    return {name: tensor.clone() for name, tensor in state.items()}
+
+
+def copy_into(target: State, state: State) -> None:
+    for name, tensor in state.items():
+        target[name].copy_(tensor)
 
 
 def raw_bytes(state: State) -> int:
@@ -36,7 +53,7 @@ def as_numpy(state: State, bfloat16: Any = ml_dtypes.bfloat16) -> State:
 
 
 def _bytes(tensor: Any) -> bytes:
-    return (tensor.reshape(-1).view(torch.uint8).numpy() if torch.is_tensor(tensor) else np.asarray(tensor)).tobytes()
+    return np.asarray(tensor.cpu().reshape(-1).view(torch.uint8) if torch.is_tensor(tensor) else tensor).tobytes()
 
 
 def check_exact(who: str, found: State, expected: State) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -14,11 +15,16 @@ def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> 
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
 
 
-def targets(rows: Iterable[tuple[str, float, float]]) -> None:
-    """Each row has what was measured, its value, and the most that it should be."""
+def timings(title: str, times: Mapping[str, Sequence[float]]) -> None:
+    table(title, ["", "Median"], ([name, median_milliseconds(found)] for name, found in times.items()))
+
+
+def targets(rows: Iterable[tuple[str, float, float]], at_least: bool = False) -> None:
+    """Each row has what was measured, its value, and the most that it should be, or the least."""
     print()
     for what, value, limit in rows:
-        print(f"- {what}: {value:.4g} (target: at most {limit:.3g}){'' if value <= limit else ' MISSED'}", flush=True)
+        bound, met = ("least", value >= limit) if at_least else ("most", value <= limit)
+        print(f"- {what}: {value:.4g} (target: at {bound} {limit:.3g}){'' if met else ' MISSED'}", flush=True)
 
 
 def megabytes(nbytes: float) -> str:
@@ -27,3 +33,7 @@ def megabytes(nbytes: float) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{1000 * seconds:,.{1 if seconds < 0.01 else 0}f} ms"
+
+
+def median_milliseconds(times: Sequence[float]) -> str:
+    return milliseconds(statistics.median(times))

@@ -14,7 +14,7 @@ from .measure import median_ratio, remove, seconds, size_of
 from .models import State, check_exact, raw_bytes
 
 _TENSORS = 100_000
-_TARGETS = {"Durable save": 2.5, "Warm load": 1.5, "Open, read one": 1.0}
+_TARGETS = {"Durable save": 1.3, "Warm load": 1.5, "Open, read one": 1.0}
 
 
 def tiny_tensors(count: int) -> State:

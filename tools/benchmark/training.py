@@ -1,49 +1,20 @@
-"""What checkpoints cost a training loop: the stall of a background save, a long run, and disk space."""
+"""What checkpoints cost a training loop: a long run, and disk space."""
 
 from __future__ import annotations
 
 import statistics
 import time
-import warnings
-from collections import defaultdict
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 import tensorstore_ckpt as tc
 
 from . import report
-from .measure import median_ratio, remove, seconds, size_of
+from .measure import median_ratio, size_of
 from .models import SMOLLM, State, check_exact, raw_bytes, weights
 
 _EARLY, _LATE, _SAMPLES = 100, 10_000, 200
-
-
-def _stalls(state: State, folder: Path, rounds: int) -> dict[str, list[float]]:
-    """Each contender runs alone: its background work ends before the next one starts."""
-    target = {name: torch.empty_like(tensor) for name, tensor in state.items()}
-    stalls, futures = defaultdict(list), []
-    with tc.CheckpointManager(folder / "run", keep_last=1, background=True) as run, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch")  # That there is no process group.
-        contenders = {
-            "**ours**, `background=True`": lambda step: run.save(step, state),
-            "a plain copy (`clone`)": lambda step: {name: tensor.clone() for name, tensor in state.items()},
-            "a copy into used memory (`copy_`)": lambda step: [target[name].copy_(state[name]) for name in state],
-            "torch.distributed.checkpoint, `async_save`": lambda step: futures.append(
-                dcp.async_save(state, checkpoint_id=folder / "dcp", no_dist=True)
-            ),
-        }
-        for turn in range(rounds + 1):
-            for name, start in contenders.items():
-                stalls[name].append(seconds(start, turn))
-                run.wait()
-                while futures:
-                    futures.pop().result()
-                remove(folder / "dcp")
-        check_exact("The background save", run.load(), state)
-    remove(folder / "run")
-    return stalls
 
 
 def _early_and_late(folder: Path) -> tuple[list[float], list[float]]:
@@ -84,19 +55,6 @@ def _milliseconds(times: list[float]) -> str:
 
 def run(folder: Path, rounds: int) -> None:
     state = weights(SMOLLM)
-    stalls = _stalls(state, folder, rounds)
-    report.table(
-        f"The stall of a background save: SmolLM2-135M, {report.megabytes(raw_bytes(state))} in main memory",
-        ["", "First", "Later"],
-        ([name, _milliseconds(times[:1]), _milliseconds(times[1:])] for name, times in stalls.items()),
-    )
-    ours, clone, _, theirs = (times[1:] for times in stalls.values())
-    report.targets(
-        [
-            ("Stall against a plain copy", median_ratio(ours, clone), 1.2),
-            ("Stall against torch.distributed.checkpoint", median_ratio(ours, theirs), 1),
-        ]
-    )
     early, late = _early_and_late(folder)
     trained, one, ten = _frozen_sizes(state, folder / "frozen")
     report.table(

@@ -23,7 +23,7 @@ from .contenders import (
     Contender,
 )
 from .measure import added_peak, evict, in_new_process, median_ratio, remove, seconds, size_of
-from .models import DISTILBERT, SMOLLM, State, check_exact, raw_bytes, weights
+from .models import DISTILBERT, MODELS, SMOLLM, State, check_exact, raw_bytes, weights
 
 _ONE_TENSOR = {
     SMOLLM: "model.layers.15.mlp.up_proj.weight",
@@ -94,10 +94,10 @@ def _run_model(repo: str, folder: Path, rounds: int) -> None:
     report.targets(
         [
             ("Size against ZipNN", sizes[OURS] / sizes[ZIPNN], 1.02),
-            ("Durable save against safetensors", against(SAFETENSORS, "Durable save"), 1),
+            ("Durable save against safetensors", against(SAFETENSORS, "Durable save"), 0.75),
             ("Durable save against ZipNN", against(ZIPNN, "Durable save"), 0.55),
             ("Cold load against safetensors' default", against(SAFETENSORS, "Cold load"), 0.9),
-            ("Cold load against safetensors' fastest", against(fastest("Cold load"), "Cold load"), 1.1),
+            ("Cold load against safetensors' fastest", against(fastest("Cold load"), "Cold load"), 0.8),
             ("Warm load against ZipNN", against(ZIPNN, "Warm load"), 0.6 if repo == SMOLLM else 0.75),
             ("No codec, durable save against safetensors", against(SAFETENSORS, "Durable save", OURS_RAW), 1),
             ("No codec, warm load against its fastest", against(fastest("Warm load"), "Warm load", OURS_RAW), 1.2),
@@ -110,5 +110,5 @@ def _run_model(repo: str, folder: Path, rounds: int) -> None:
 
 
 def run(folder: Path, rounds: int) -> None:
-    for repo in (SMOLLM, DISTILBERT):
+    for repo in MODELS:
         _run_model(repo, folder, rounds)
