@@ -177,10 +177,10 @@ class Task(Generic[T]):
 class _TaskQueue:
     """What the threads share. They do not refer to their `Workers`, so that one which is dropped can end them."""
 
-    def __init__(self, threads: int, stretch: int) -> None:
+    def __init__(self, threads: int, in_a_row: int) -> None:
         self.tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
         self.closed = False
-        self._threads, self._stretch = threads, stretch
+        self._threads, self._in_a_row = threads, in_a_row
 
     def work(self) -> None:
         taken: deque[Task[Any] | None] = deque()
@@ -193,7 +193,7 @@ class _TaskQueue:
     def _take(self, further: deque[Task[Any] | None]) -> Task[Any] | None:
         task = self.tasks.get()
         with contextlib.suppress(Empty):
-            for _ in range(min(self._stretch - 1, self.tasks.qsize() // (2 * self._threads))):
+            for _ in range(min(self._in_a_row - 1, self.tasks.qsize() // (2 * self._threads))):
                 further.append(self.tasks.get_nowait())
         return task
 
@@ -201,14 +201,14 @@ class _TaskQueue:
 class Workers:
     """Runs jobs on up to `threads` threads, started as they are needed."""
 
-    def __init__(self, threads: int | None = None, stretch: int = 1, in_order: bool = False) -> None:
-        """While there is enough for all, a thread takes up to `stretch` jobs in a row. Small jobs run at once.
+    def __init__(self, threads: int | None = None, in_a_row: int = 1, in_order: bool = False) -> None:
+        """While there is enough for all, a thread takes up to `in_a_row` jobs at once. Small jobs run at once.
 
         With `in_order` neither happens, so that jobs start in the order in which they were given.
         """
         self.threads = thread_count(threads)
         self._inline_bytes = 0 if in_order else _INLINE_BYTES
-        self._queue = _TaskQueue(self.threads, 1 if in_order else stretch)
+        self._queue = _TaskQueue(self.threads, 1 if in_order else in_a_row)
         self._started: list[Thread] = []
         self._process = Process()
 

@@ -64,7 +64,7 @@ class Machine(RuleBasedStateMachine):
 
             return changing
 
-        names = ("write", "fsync", "replace", "unlink")
+        names = ("write", "writev", "fsync", "replace", "unlink")
         with mock.patch.multiple(os, **{name: before(getattr(os, name)) for name in names}):
             yield
         if image.exists():

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,20 +39,20 @@ def assert_only(path, state):
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.parametrize("call", ["write", "fsync"])
+@pytest.mark.parametrize("call", ["write writev", "fsync"])
 def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, new_threads, call):
-    real = getattr(os, call)
     for failing in itertools.count():
         tc.save(OLD, path)
         calls = itertools.count()
 
-        def sabotaged(*arguments, calls=calls, failing=failing):
+        def sabotaged(real, *arguments, calls=calls, failing=failing):
             if next(calls) == failing:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return real(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, call, sabotaged)
+            for name in call.split():
+                patch.setattr(os, name, partial(sabotaged, getattr(os, name)))
             try:
                 tc.save(NEW, path)
                 break
@@ -295,3 +296,12 @@ def test_another_writer_swaps_the_directory_while_it_is_checked(tmp_path, monkey
     tc.save(NEW, path)
     assert os.scandir is scandir
     assert_only(path, NEW)
+
+
+@pytest.mark.parametrize("most", [1, 40, 100_000, 300_001])
+def test_a_write_that_takes_only_a_part_goes_on(path, monkeypatch, most):
+    state = {"w": np.random.default_rng(0).standard_normal(4_000_000, np.float32)}
+    monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:most]))
+    tc.save(state, path, threads=1)
+    assert tc.verify(path).ok
+    assert_same(tc.load(path), state)

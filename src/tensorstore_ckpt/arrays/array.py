@@ -57,6 +57,14 @@ class Array(ABC):
     def read_chunk(self, index: int, out: NDArray) -> None:
         self.read_box(self.grid.box(index), out)
 
+    def read_stretch(self, indexes: range, box: Box, out: NDArray) -> None:
+        """For one of `Grid.stretches`."""
+        if len(indexes) == 1:
+            self.read_chunk(indexes.start, out)
+        else:
+            for index in indexes:
+                self.read_chunk(index, out[relative(self.grid.box(index), box)])
+
     def chunk_values(self, index: int) -> NDArray:
         """A whole chunk. It may be shared, so do not change it."""
         return self.values(self.grid.box(index))

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..codecs.chunk import decode_chunk
+from ..codecs.chunk import decode_chunk, decode_stretch
 from ..containers.base import ArrayEntry, ContainerReader
 from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, CorruptError, damaged, naming_tensor
-from ..format.checksums import crc32c, digest
+from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, box_shape, flat_span
 from ..format.table import WHOLE, Row
@@ -31,6 +31,8 @@ class StoredArray(ChunkedArray):
         self._entry = entry
         self._container = container
         self._table = table
+        # No codec grows a chunk by this much.
+        self._longest_chunk = 2 * self.layout.chunk_bytes + 1024
         self.remote = is_remote(container.path)
 
     def row(self, index: int) -> Row:
@@ -53,10 +55,31 @@ class StoredArray(ChunkedArray):
             file, start = self._container.locate(self._entry, index, row)
             yield Extent(file, start + row.offset, start + row.offset + row.length)
 
-    @property
-    def _longest_chunk(self) -> int:
-        """No codec grows a chunk by this much."""
-        return 2 * self.chunk_bytes + 1024
+    def read_stretch(self, indexes: range, box: Box, out: NDArray) -> None:
+        if len(indexes) > 1 and self.layout.placement in ("chunks", "shards") and out.flags.c_contiguous:
+            try:
+                if stored := self._read_neighbours(indexes):
+                    return decode_stretch(self.layout.codec, stored, out, self.grid.chunks)
+            except (CheckpointError, ValueError):
+                pass  # Chunk by chunk it is met again, and named.
+        super().read_stretch(indexes, box, out)
+
+    def _read_neighbours(self, indexes: range) -> list[Bytes] | None:
+        """The bytes of these chunks, if they lie together and are sound."""
+        entry, locate = self._entry, self._container.locate
+        rows = self._table.span(entry.first_row + indexes.start, entry.first_row + indexes.stop)
+        (file, first), (_, last) = locate(entry, indexes.start, rows[0]), locate(entry, indexes[-1], rows[-1])
+        first, last = first + rows[0].offset, last + rows[-1].offset + rows[-1].length
+        if not 0 < last - first <= len(rows) * self._longest_chunk:
+            return None
+        data, stored = file.view(first, last - first), []
+        for index, row in zip(indexes, rows, strict=True):
+            (own_file, start), (offset, length, crc, kind, _, _) = locate(entry, index, row), row
+            chunk = data[(start := start + offset - first) : start + length]
+            if own_file is not file or start < 0 or kind != WHOLE or len(chunk) != length or crc32c(chunk) != crc:
+                return None
+            stored.append(chunk)
+        return stored
 
     def _decode_chunk(self, index: int, out: NDArray) -> None:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,6 +93,20 @@ def encode_chunk(codec: CodecName, level: int, values: NDArray, chunks: Shape) -
     return CODECS[codec].encode(as_bytes(values), values.itemsize, level)
 
 
+def encode_stretch(codec: CodecName, level: int, values: NDArray, chunks: Shape) -> Iterator[tuple[Bytes, Bytes]]:
+    """The raw and the stored bytes of each chunk of a stretch (see `Grid.stretches`), which is contiguous."""
+    data, itemsize, encode, count = as_bytes(values), values.itemsize, CODECS[codec].encode, math.prod(chunks)
+    if values.size <= count:
+        yield data, encode_chunk(codec, level, values, chunks)
+        return
+    for start in range(0, len(data), step := count * itemsize):
+        raw = data[start : start + step]
+        if len(raw) == step:
+            yield raw, encode(raw, itemsize, level)
+        else:
+            yield raw, encode_chunk(codec, level, raw.view(values.dtype), (count,))
+
+
 def least_bytes(codec: CodecName, level: int, values: NDArray, chunks: Shape) -> int:
     """A size that `encode_chunk` cannot get below, found at a fraction of its cost."""
     least = CODECS[codec].least_bytes
@@ -110,3 +124,14 @@ def decode_chunk(codec: CodecName, stored: Bytes, out: NDArray, chunks: Shape) -
         padded = np.empty(chunks, out.dtype)
         found.decode(stored, as_bytes(padded))
         out[...] = padded[whole_box(out.shape)]
+
+
+def decode_stretch(codec: CodecName, stored: Sequence[Bytes], out: NDArray, chunks: Shape) -> None:
+    """`decode_chunk` for the chunks of a stretch of more than one."""
+    data, decode, count = as_bytes(out), CODECS[codec].decode, math.prod(chunks)
+    start, step = 0, count * out.itemsize
+    for chunk in stored:
+        if len(raw := data[start : (start := start + step)]) == step:
+            decode(chunk, raw)
+        else:
+            decode_chunk(codec, chunk, raw.view(out.dtype), (count,))

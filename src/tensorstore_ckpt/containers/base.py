@@ -132,6 +132,10 @@ class ContainerWriter(ABC):
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
         """Returns the chunk's offset within its object. `data` is not used after the call, and may be empty."""
 
+    def write_chunks(self, indexes: range, stored: Sequence[Bytes], crc32cs: Sequence[int]) -> list[int]:
+        """`write_chunk` for each."""
+        return list(map(self.write_chunk, indexes, stored, crc32cs))
+
     @abstractmethod
     def end_array(self) -> list[int]:
         """Returns, for each chunk, where its object starts in the file."""

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
 import numpy as np
 
 from ..errors import damaged
@@ -10,6 +14,9 @@ from ..format.dtypes import NDArray
 from ..format.manifest import TableSummary
 from ..format.table import PAGE_BYTES, PAGE_ROWS, ROW, ROW_FIELDS, Row
 from .base import ContainerReader
+
+# `Row._make`, with no Python in it.
+_as_row = cast("Callable[[tuple[Any, ...]], Row]", partial(tuple.__new__, Row))
 
 
 class ChunkTable:
@@ -24,7 +31,14 @@ class ChunkTable:
         page, position = divmod(number, PAGE_ROWS)
         if page not in self._pages:
             self.load(number, number)
-        return Row._make(ROW.unpack_from(self._pages[page], position * ROW.size))
+        return _as_row(ROW.unpack_from(self._pages[page], position * ROW.size))
+
+    def span(self, first: int, stop: int) -> list[Row]:
+        page, position = divmod(first, PAGE_ROWS)
+        data = self._pages.get(page, b"")[position * ROW.size : (position + stop - first) * ROW.size]
+        if len(data) < (stop - first) * ROW.size:
+            return list(map(self.row, range(first, stop)))
+        return list(map(_as_row, ROW.iter_unpack(data)))
 
     def rows(self, numbers: NDArray) -> NDArray:
         """Many rows, as records."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from itertools import chain, repeat
 from typing import NamedTuple
@@ -33,6 +33,9 @@ _HAS_DESCRIPTOR = 0x08
 _JANUARY_1980 = 0x21
 _MADE_ON_UNIX = 3 << 8 | 45
 _REGULAR_FILE = 0o100644 << 16
+# The version, flags, method, time and date of an entry with nothing special.
+_PLAIN = (20, 0, _STORED, 0, _JANUARY_1980)
+_plain_header = partial(LOCAL_HEADER.pack, LOCAL_SIGNATURE, *_PLAIN)
 
 
 @cache
@@ -59,18 +62,26 @@ class ZipStream:
         self._entry: _OpenEntry | None = None
         self._crc = 0
 
-    def add(self, key: str, *parts: Bytes, alignment: int = 1) -> int:
+    def add(self, key: str, data: Bytes, alignment: int = 1) -> int:
         """Write an entry, and return the offset of its data."""
-        crc = size = 0
-        for part in parts:
-            crc = zip_crc32(part, crc)
-            size += len(part)
-        name, header_offset = key.encode(), self._output.position
+        name, header_offset, crc, size = key.encode(), self._output.position, zip_crc32(data, 0), len(data)
         data_offset = self._write_header(name, 0, _STORED, crc, size, size, size >= ZIP64_SIZE, alignment)
-        for part in parts:
-            self._output.write(part)
+        self._output.write(data)
         self._record(name, 0, _STORED, crc, size, size, header_offset)
         return data_offset
+
+    def add_chunks(self, keys: Sequence[str], chunks: Sequence[Bytes], trailers: Iterable[bytes]) -> list[int]:
+        """`add` for each chunk with its trailer, in one write. The format keeps a chunk far below 4 GiB."""
+        position, parts, offsets = self._output.position, [], []
+        for name, chunk, trailer in zip(map(str.encode, keys), chunks, trailers, strict=True):
+            crc, size = zip_crc32(trailer, zip_crc32(chunk, 0)), len(chunk) + len(trailer)
+            header = _plain_header(crc, size, size, len(name), 0) + name
+            self._record(name, 0, _STORED, crc, size, size, position)
+            parts += [header, chunk, trailer]
+            offsets.append(position := position + len(header))
+            position += size
+        self._output.write(*parts)
+        return offsets
 
     def add_small(self, entries: Sequence[tuple[str, bytes, int]]) -> list[int]:
         """`add` for many keys, each with its data and alignment. It works by column, to keep the loops in C."""
@@ -88,10 +99,9 @@ class ZipStream:
             return [self.add(key, data, alignment=alignment) for key, data, alignment in entries]
         zeros = repeat(0)
         fields = (list(map(zip_crc32, contents, zeros)), sizes, sizes, lengths)
-        plain = (20, 0, _STORED, 0, _JANUARY_1980)
-        local = map(partial(LOCAL_HEADER.pack, LOCAL_SIGNATURE, *plain), *fields, map(len, extras))
+        local = map(_plain_header, *fields, map(len, extras))
         self._output.write(b"".join(chain.from_iterable(zip(local, names, extras, contents, strict=True))))
-        central_header = partial(_CENTRAL_HEADER.pack, _CENTRAL_SIGNATURE, _MADE_ON_UNIX, *plain)
+        central_header = partial(_CENTRAL_HEADER.pack, _CENTRAL_SIGNATURE, _MADE_ON_UNIX, *_PLAIN)
         central = map(central_header, *fields, zeros, zeros, zeros, zeros, repeat(_REGULAR_FILE), starts)
         self._directory += b"".join(chain.from_iterable(zip(central, names, strict=True)))
         self._count += len(names)

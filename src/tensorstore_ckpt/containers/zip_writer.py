@@ -46,6 +46,7 @@ class ZipWriter(ContainerWriter):
     def begin_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> Layout:
         self._path, self._layout, self._object_start = path, layout, 0
         self._starts: list[int] = []
+        self._keys = layout.object_keys(path) if layout.placement == "chunks" else []
         if layout.placement != "blob":
             self._zip.add(f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, attributes))
         if layout.placement == "flat" and layout.nbytes > _LARGEST_PORTABLE_ENTRY:
@@ -57,11 +58,17 @@ class ZipWriter(ContainerWriter):
             )
         return layout
 
+    def write_chunks(self, indexes: range, stored: Sequence[Bytes], crc32cs: Sequence[int]) -> list[int]:
+        if self._layout.placement != "chunks":
+            return super().write_chunks(indexes, stored, crc32cs)
+        keys = self._keys[indexes.start : indexes.stop]
+        self._starts += self._zip.add_chunks(keys, stored, map(TRAILER.pack, crc32cs))
+        return [0] * len(stored)
+
     def write_chunk(self, index: int, data: Bytes, crc32c: int) -> int:
+        """Of an array that is one entry."""
         layout, offset = self._layout, 0
-        if layout.placement == "chunks":
-            self._object_start = self._zip.add(layout.object_key(self._path, index), data, TRAILER.pack(crc32c))
-        elif layout.placement == "flat" and layout.grid.count == 1:
+        if layout.placement == "flat" and layout.grid.count == 1:
             self._object_start = self._zip.add(layout.object_key(self._path, 0), data, alignment=_alignment(layout))
         elif len(data):
             if not self._object_start:

@@ -83,6 +83,23 @@ class Grid:
         axes = zip(self.coords(index), self.chunks, self.shape, strict=True)
         return tuple([slice(coord * step, min((coord + 1) * step, length)) for coord, step, length in axes])
 
+    def stretches(self, most: int) -> Iterator[tuple[range, Box]]:
+        """All the chunks, in runs of up to `most` that are one box. Its C order is that of the chunks end to end."""
+        if self.count == 1:
+            yield range(1), whole_box(self.shape)
+        elif most == 1 or not self.count or not self.contiguous:
+            yield from ((range(index, index + 1), self.box(index)) for index in range(self.count))
+        else:
+            axis = max(axis for axis, count in enumerate(self.counts) if count > 1)
+            along, step, length = self.counts[axis], self.chunks[axis], self.shape[axis]
+            for origin in range(0, self.count, along):
+                box = self.box(origin)
+                before, after = box[:axis], box[axis + 1 :]
+                for first in range(0, along, most):
+                    stop = min(along, first + most)
+                    span = slice(first * step, min(stop * step, length))
+                    yield range(origin + first, origin + stop), (*before, span, *after)
+
     def overlapping(self, box: Box) -> Iterator[int]:
         if 0 not in box_shape(box):
             spans = [range(b.start // n, ceil_div(b.stop, n)) for b, n in zip(box, self.chunks, strict=True)]

@@ -12,7 +12,7 @@ from .dtypes import DTYPES
 from .encodings import Dimensions
 from .grid import Grid, row_grid
 from .limits import MAX_CHUNK_BYTES, MAX_SHARD_CHUNKS, within_limits
-from .paths import BLOB_FOLDER, chunk_key
+from .paths import BLOB_FOLDER, chunk_key, chunk_keys
 
 # "none" is the array's own bytes. "bytes" is uncompressed too, but in padded chunks, for a grid that cuts across rows.
 CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "zlib", "bytes", "none"]
@@ -51,7 +51,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * DTYPES[self.dtype].itemsize
 
@@ -68,7 +68,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
 
     def object_keys(self, path: str) -> list[str]:
         """The keys of a Zarr array's objects."""
-        return [chunk_key(path, self.object_grid.coords(index)) for index in range(self.object_grid.count)]
+        return chunk_keys(path, self.object_grid.counts)
 
     def sharded(self) -> Layout:
         """This layout with runs of consecutive chunks packed into shards."""

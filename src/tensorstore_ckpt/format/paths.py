@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -47,6 +48,11 @@ def is_path_hint(hint: str) -> bool:
 
 def chunk_key(path: str, coords: Shape) -> str:
     return ".".join([f"{path}/c", *map(str, coords)])
+
+
+def chunk_keys(path: str, counts: Shape) -> list[str]:
+    """Those of a whole grid, in C order."""
+    return list(map(".".join, itertools.product([f"{path}/c"], *[map(str, range(count)) for count in counts])))
 
 
 def _derived(segment: str) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from ..arrays.allocation import Slabs
 from ..arrays.array import Array, part
 from ..arrays.staging import Batch, Destination, DeviceArray, Parcel, Transfers
@@ -24,8 +26,11 @@ from ..storage.read_ahead import ReadAhead
 
 _AHEAD_BYTES = 64 << 20
 _AHEAD_TENSORS = 1024
-# Two threads that fill one huge page would both clear it, so each takes a stretch of chunks.
-_STRETCH = 16
+# Two threads that fill one huge page would both clear it, so each takes several jobs in a row.
+_JOBS_IN_A_ROW = 8
+# A job's chunks are one read.
+_STRETCH_CHUNKS = 8
+_STRETCH_BYTES = 8 << 20
 
 
 class Request(NamedTuple):
@@ -74,11 +79,21 @@ def reading_ahead(parts: Iterable[tuple[Array, Box]]) -> ReadAhead:
 class Reader:
     """Starts reads into main memory or a device."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, total_bytes: int) -> None:
         self._workers, self._uploads = workers, Transfers(workers, to_device=True)
+        # Each thread gets several stretches, so that they end at about the same time.
+        self._share = min(_STRETCH_BYTES, total_bytes // (4 * workers.threads))
 
     def start(self, array: Array, box: Box, out: Destination) -> Reads:
         reads: Reads = []
+        if isinstance(out, np.ndarray) and out.shape == array.shape:
+            # A server's chunks are taken one by one, as they arrive.
+            most = 1 if array.remote or array.grid.count < 2 else min(_STRETCH_CHUNKS, self._share // array.chunk_bytes)
+            for indexes, within in array.grid.stretches(max(1, most)):
+                target = part(out, within)
+                task = self._workers.submit(partial(array.read_stretch, indexes, within, target), target.nbytes)
+                reads.append((task, target.nbytes))
+            return reads
         for index in array.grid.overlapping(box):
             common = intersect(box, array.grid.box(index))
             within, nbytes = relative(common, box), math.prod(box_shape(common)) * array.dtype.itemsize
@@ -127,10 +142,10 @@ def read_tensors(
     requests.reverse()
     with (
         ahead,
-        Workers(threads, _STRETCH, in_order=ahead.is_remote) as workers,
+        Workers(threads, _JOBS_IN_A_ROW, in_order=ahead.is_remote) as workers,
         Progress(progress, verb, total) as counter,
     ):
-        reader = Reader(workers)
+        reader = Reader(workers, total)
         while requests:
             running_bytes += requests[-1].nbytes
             while running and (running_bytes > ahead_bytes or len(running) >= _AHEAD_TENSORS):

@@ -154,7 +154,7 @@ class FillPlan:
 
         fetching = reading_ahead((fill.saved.dense(), fill.box) for fill in fills)
         with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
-            reader = Reader(workers)
+            reader = Reader(workers, sum([fill.live.nbytes for fill in fills]))
             for fill in fills:
                 array, values = fill.saved.dense().resident(), fill.framework.writable(fill.target)
                 while running and ahead + array.nbytes > _AHEAD_BYTES:

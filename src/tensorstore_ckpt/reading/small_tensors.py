@@ -86,6 +86,8 @@ def _read(
     makers = []
     for layout, kind in (divmod(pair, len(manifest.kinds)) for pair in pairs.tolist()):
         framework, device = target(manifest.kinds[kind].framework)
+        if framework.is_staged(device):  # There the usual path sends them together.
+            return
         found = manifest.layouts[layout]
         makers.append(_Maker(found, DTYPES[found.dtype], found.nbytes, framework.wrap, device))
 

@@ -22,23 +22,26 @@ class Output(ABC):
     @abstractmethod
     def _write_some(self, data: memoryview) -> int: ...
 
-    def write(self, data: Bytes) -> None:
-        view = memoryview(data)
-        self.position += len(view)
-        if len(self._buffer) + len(view) > _BUFFER_BYTES:
+    def write(self, *parts: Bytes) -> None:
+        nbytes = sum(map(len, parts))
+        self.position += nbytes
+        if nbytes > _BUFFER_BYTES:
+            buffer, self._buffer = self._buffer, bytearray()
+            self._write_parts([buffer, *parts])
+            return
+        if len(self._buffer) + nbytes > _BUFFER_BYTES:
             self.drain()
-        if len(view) > _BUFFER_BYTES:
-            self._write_all(view)
-        else:
-            self._buffer += view
+        self._buffer += b"".join(parts)
 
     def drain(self) -> None:
         buffer, self._buffer = self._buffer, bytearray()
-        self._write_all(memoryview(buffer))
+        self._write_parts([buffer])
 
-    def _write_all(self, view: memoryview) -> None:
-        while view:
-            view = view[self._write_some(view) :]
+    def _write_parts(self, parts: list[Bytes]) -> None:
+        for part in parts:
+            view = memoryview(part)
+            while view:
+                view = view[self._write_some(view) :]
 
 
 class StreamOutput(Output):

@@ -90,14 +90,14 @@ class Catalog:
     def add_tie(self, name: str, original: str) -> None:
         self._kinds[name], self._first_arrays[name] = self._kinds[original], self._first_arrays[original]
 
-    def add_array(self, layout: Layout, rows: list[Row], counterpart: str | None) -> None:
+    def add_array(self, layout: Layout, columns: list[list[Any]], counterpart: str | None) -> None:
+        """`columns` has a list for each field of `Row`."""
         needs_base = counterpart is not None and layout.placement == "blob"
         self._counterparts.append(escape_text(counterpart or "") if needs_base else None)
         self._arrays.layout.append(self._layouts.setdefault(layout, len(self._layouts)))
         self._arrays.row.append(len(self.table) // ROW.size)
-        self._hashes.append(array_hash(layout, [row.digest for row in rows]))
-        for row in rows:
-            self.table += ROW.pack(*row)
+        self._hashes.append(array_hash(layout, columns[Row._fields.index("digest")]))
+        self.table += b"".join(map(ROW.pack, *columns))
 
     def manifest(self, write_id: str, tree: Any, metadata: msgspec.Raw, base: BaseReference | None) -> Manifest:
         is_delta = self._counterparts.count(None) < len(self._counterparts)

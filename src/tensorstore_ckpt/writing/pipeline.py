@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..arrays.array import Array, MemoryArray
-from ..codecs.chunk import encode_chunk
+from ..codecs.chunk import encode_stretch
 from ..containers.base import ContainerWriter
 from ..delta.encoding import encode_against
 from ..errors import CheckpointError, naming_tensor, storage_error
 from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import as_bytes
-from ..format.table import WHOLE, Row
+from ..format.grid import Box
+from ..format.table import WHOLE
 from ..parallel import Task, Workers
 from ..progress import Progress
 from .catalog import Catalog
@@ -22,11 +23,13 @@ from .options import Choice
 from .small_tensors import SmallRun, write_run
 
 
-class EncodedChunk(NamedTuple):
+class EncodedStretch(NamedTuple):
+    """Consecutive chunks of one kind."""
+
     kind: int
-    data: Bytes
-    crc32c: int
-    digest: bytes
+    stored: list[Bytes]
+    crc32cs: list[int]
+    digests: list[bytes]
     raw_bytes: int
 
 
@@ -56,23 +59,30 @@ class ArrayEncoder:
     def holds_copies(self) -> bool:
         return self.array is not self.plan.array or (self.base is not None and self.base is not self.plan.base)
 
-    def encode(self, index: int) -> EncodedChunk:
+    def encode(self, box: Box) -> EncodedStretch:
+        """With a base, a stretch is one chunk."""
         (layout, level), base = self.plan.choice, self.base
-        box = layout.grid.box(index)
         values = self.array.values(box)
         if not values.flags.c_contiguous:
             values = values.copy()
-        values_digest = digest(as_bytes(values))
         if base is not None and (not box or box[0].start < base.shape[0]):
+            values_digest = digest(as_bytes(values))
             kind, data = encode_against(base, box, values, values_digest, layout, level)
-        else:
-            kind, data = WHOLE, encode_chunk(layout.codec, level, values, layout.chunks)
-        return EncodedChunk(kind, data, crc32c(data), values_digest, values.nbytes)
+            return EncodedStretch(kind, [data], [crc32c(data)], [values_digest], values.nbytes)
+        stored, crc32cs, digests = [], [], []
+        for raw, data in encode_stretch(layout.codec, level, values, layout.chunks):
+            stored.append(data)
+            crc32cs.append(crc32c(data))
+            digests.append(digest(raw))
+        return EncodedStretch(WHOLE, stored, crc32cs, digests, values.nbytes)
 
 
-# Raw bytes and chunks in flight for each thread: enough to ride out a slow write.
-_WINDOW_BYTES = 4 << 20
-_WINDOW_CHUNKS = 64
+# Handing a job to a thread and its result to the container costs more than the Python of several chunks.
+_STRETCH_CHUNKS = 4
+_STRETCH_BYTES = 4 << 20
+# Raw bytes and stretches in flight for each thread: enough to ride out a slow write.
+_WINDOW_BYTES = 2 * _STRETCH_BYTES
+_WINDOW_STRETCHES = 64
 
 
 def window_bytes(threads: int) -> int:
@@ -82,9 +92,9 @@ def window_bytes(threads: int) -> int:
 class _InFlight(NamedTuple):
     encoder: ArrayEncoder
     path: str
-    number: int
+    indexes: range
     # None for an empty array, which has no chunk.
-    task: Task[EncodedChunk] | None
+    task: Task[EncodedStretch] | None
 
 
 class Pipeline:
@@ -95,26 +105,32 @@ class Pipeline:
         self._progress = progress
         self._in_flight: deque[_InFlight] = deque()
         self._in_flight_bytes = 0
-        # The rows of the array that is being written, less their last field.
-        self._rows: list[tuple[int, int, int, int, bytes]] = []
+        # The rows of the array that is being written, by column, less the last.
+        self._columns: list[list[Any]] = []
         # The raw bytes written so far, by the kind of their chunks.
         self.raw_bytes: Counter[int] = Counter()
 
     def add(self, plan: ArrayPlan, path: str, copy: bool = False) -> None:
         """Chunks of the array may still be in flight on return. With `copy`, they no longer need its memory."""
-        layout, threads = plan.choice.layout, self._workers.threads
-        encoder, chunk_bytes = ArrayEncoder(plan, copy), layout.chunk_bytes
+        layout, threads, in_flight = plan.choice.layout, self._workers.threads, self._in_flight
+        encoder, chunk_bytes, window = ArrayEncoder(plan, copy), layout.chunk_bytes, window_bytes(threads)
         if not layout.grid.count:
-            self._in_flight.append(_InFlight(encoder, path, 0, None))
-        for index in range(layout.grid.count):
-            while len(self._in_flight) > _WINDOW_CHUNKS * threads or (
-                self._in_flight_bytes > window_bytes(threads) and len(self._in_flight) > threads
+            in_flight.append(_InFlight(encoder, path, range(0), None))
+        most = 1
+        if plan.base is None and layout.grid.count > 1:
+            # Each thread gets several stretches, so that they end at about the same time.
+            share = (self._progress.total or layout.nbytes) // (4 * threads)
+            most = max(1, min(_STRETCH_CHUNKS, min(share, _STRETCH_BYTES) // chunk_bytes))
+        for indexes, box in layout.grid.stretches(most):
+            while len(in_flight) > threads and (
+                self._in_flight_bytes > window or len(in_flight) > _WINDOW_STRETCHES * threads
             ):
                 self._write_next()
-            task = self._workers.submit(partial(encoder.encode, index), chunk_bytes)
-            self._in_flight.append(_InFlight(encoder, path, index, task))
-            self._in_flight_bytes += chunk_bytes
-        if encoder.holds_copies and layout.nbytes > window_bytes(threads):
+            nbytes = len(indexes) * chunk_bytes
+            task = self._workers.submit(partial(encoder.encode, box), nbytes)
+            in_flight.append(_InFlight(encoder, path, indexes, task))
+            self._in_flight_bytes += nbytes
+        if encoder.holds_copies and layout.nbytes > _STRETCH_BYTES * threads:
             self.drain()  # Frees this copy before the next one is made.
 
     def add_run(self, run: SmallRun) -> None:
@@ -127,29 +143,32 @@ class Pipeline:
             self._write_next()
 
     def _write_next(self) -> None:
-        encoder, path, index, task = self._in_flight.popleft()
+        encoder, path, indexes, task = self._in_flight.popleft()
         container, plan = self._container, encoder.plan
         try:
-            chunk = task.result() if task else None
-            if index == 0:
-                layout = plan.choice.layout.as_blob() if self._needs_base(encoder, chunk) else plan.choice.layout
-                self._layout, self._rows = container.begin_array(path, layout, plan.attributes), []
-            if chunk is not None:
-                offset = container.write_chunk(index, chunk.data, chunk.crc32c)
-                self._rows.append((offset, len(chunk.data), chunk.crc32c, chunk.kind, chunk.digest))
-            if len(self._rows) == self._layout.grid.count:
-                rows = [Row(*row, start) for row, start in zip(self._rows, container.end_array(), strict=True)]
-                self._catalog.add_array(self._layout, rows, plan.base_name)
+            stretch = task.result() if task else None
+            if indexes.start == 0:
+                layout = plan.choice.layout.as_blob() if self._needs_base(encoder, stretch) else plan.choice.layout
+                self._layout, self._columns = container.begin_array(path, layout, plan.attributes), [[], [], [], [], []]
+            if stretch is not None:
+                offsets, lengths, crc32cs, kinds, digests = self._columns
+                offsets += container.write_chunks(indexes, stretch.stored, stretch.crc32cs)
+                lengths += map(len, stretch.stored)
+                crc32cs += stretch.crc32cs
+                kinds += [stretch.kind] * len(indexes)
+                digests += stretch.digests
+            if indexes.stop == self._layout.grid.count:
+                self._catalog.add_array(self._layout, [*self._columns, container.end_array()], plan.base_name)
         except CheckpointError as error:
             raise naming_tensor(error, "save", plan.tensor) from error.__cause__
         except OSError as error:
             raise naming_tensor(storage_error(error, f"write {container.label!r}"), "save", plan.tensor) from error
-        if chunk is not None:
-            self._in_flight_bytes -= self._layout.chunk_bytes
-            self.raw_bytes[chunk.kind] += chunk.raw_bytes
-            self._progress.advance(chunk.raw_bytes)
+        if stretch is not None:
+            self._in_flight_bytes -= len(indexes) * self._layout.chunk_bytes
+            self.raw_bytes[stretch.kind] += stretch.raw_bytes
+            self._progress.advance(stretch.raw_bytes)
 
-    def _needs_base(self, encoder: ArrayEncoder, first: EncodedChunk | None) -> bool:
+    def _needs_base(self, encoder: ArrayEncoder, first: EncodedStretch | None) -> bool:
         """Whether any chunk uses the base. It decides where the first one goes, so later ones may be coded twice."""
         if encoder.base is None or first is None:
             return False
@@ -157,10 +176,10 @@ class Pipeline:
             return True
         layout = encoder.plan.choice.layout
         started = [entry.task for entry in self._in_flight if entry.encoder is encoder and entry.task]
-        rest = range(1 + len(started), layout.grid.count)
+        rest = map(layout.grid.box, range(1 + len(started), layout.grid.count))
         chunks = itertools.chain(
             (task.result() for task in started),
-            self._workers.map((partial(encoder.encode, index), layout.chunk_bytes) for index in rest),
+            self._workers.map((partial(encoder.encode, box), layout.chunk_bytes) for box in rest),
         )
         if any(chunk.kind != WHOLE for chunk in chunks):
             return True

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 from functools import partial
 
+from ...format.checksums import Bytes
 from ...parallel import Thread
 from ..outputs import Output
 from . import system
@@ -88,7 +90,16 @@ class FileOutput(Output):
         self._writeback = Writeback(self._file, shared or self._flushes)
 
     def _write_some(self, data: memoryview) -> int:
-        count = os.write(self._file.fileno(), data)
+        return self._note(os.write(self._file.fileno(), data))
+
+    def _write_parts(self, parts: list[Bytes]) -> None:
+        """In one call, the kernel takes large pages for the headers and the chunks between them."""
+        done = self._note(os.writev(self._file.fileno(), parts)) if parts[1:] and hasattr(os, "writev") else 0
+        if done < sum(map(len, parts)):
+            starts = itertools.accumulate(map(len, parts), initial=0)
+            super()._write_parts([memoryview(p)[max(0, done - at) :] for p, at in zip(parts, starts, strict=False)])
+
+    def _note(self, count: int) -> int:
         self._written += count
         self._writeback.follow(self._written)
         return count
