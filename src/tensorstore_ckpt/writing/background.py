@@ -7,16 +7,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..arrays.allocation import SharedMemory
 from ..parallel import in_background
 from ..state.live import LiveSource
 from .catalog import SaveReport
 from .session import SaveWarnings, Session
-
-if TYPE_CHECKING:
-    from .writer_process import Trainer, WriterProcess
+from .writer_process import Declined, Trainer, WriterProcess
 
 T = TypeVar("T")
 
@@ -51,8 +49,6 @@ def _memory_of(state: Any) -> SharedMemory | None:
 
 def _run(memory: SharedMemory, job: Callable[[Trainer], T], callbacks: dict[str, Callable[..., object]]) -> list[T]:
     """The job's result, or nothing if the writer declines it."""
-    from .writer_process import Declined, WriterProcess
-
     with contextlib.suppress(Declined):
         if memory not in _writers or not _writers[memory].is_alive:
             _writers[memory] = WriterProcess(memory)
