@@ -87,11 +87,12 @@ class WriterProcess:
         # The executable of a frozen or an embedding program would run that program again.
         if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
             raise Declined
-        self._connection, socket, lifeline, self._lifeline = unshared_with_forks(lambda: [*Pipe(), *Pipe(duplex=False)])
         try:
+            files = unshared_with_forks(lambda: [*Pipe(), *Pipe(duplex=False)])
+            self._connection, socket, lifeline, self._lifeline = files
             with socket, lifeline:
                 self.pid = _spawn([socket.fileno(), lifeline.fileno(), memory.file.fileno()])
-        except OSError as error:
+        except Exception as error:  # Such as too many open files, or an environment that changes meanwhile.
             raise Declined from error
         self._status: list[int] = []
         self._stop = weakref.finalize(self, _stop, self.pid, self._status, Process())
