@@ -104,6 +104,8 @@ class WriterProcess:
 
     def run(self, job: Callable[[Trainer], T], memory: SharedMemory, callbacks: dict[str, Callable[..., object]]) -> T:
         """Arrays in `memory` travel as references. `callbacks` are run here, and an error in one cancels the job."""
+        # The program may have set SIGPIPE to end it, and the writer may be dead. The mask ends with this thread.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             self._connection.send((_Settings.current(), _pickled(job, memory)))
             self._receive(cancellable=False)
