@@ -108,9 +108,11 @@ class WriterProcess:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             self._connection.send((_Settings.current(), _pickled(job, memory)))
-            self._receive(cancellable=False)
+            while self._receive() is not True:
+                pass  # A warning from opening the base, which this process has opened too.
         except Exception as error:  # Such as a lambda among the options.
             self._stop()
+            check_cancelled()
             raise Declined from error
         result: T = self._follow(callbacks | {"warning": warnings.warn})
         return result
@@ -122,7 +124,10 @@ class WriterProcess:
                 if message[0] == "last_check":
                     self._answer(True)
         except BaseException:
-            self._cancel()
+            if "last_check" in callbacks:
+                self._cancel()
+            else:  # It writes nothing, and would not look for our answer.
+                self._stop()
             raise
         if message[0] == "error":
             raise message[1]
@@ -134,10 +139,12 @@ class WriterProcess:
 
     def _receive(self, cancellable: bool = True) -> Any:
         with contextlib.suppress(EOFError, OSError):
-            while not self._connection.poll(_SECONDS_BETWEEN_CHECKS):
+            while True:
+                is_ready = self._connection.poll(_SECONDS_BETWEEN_CHECKS)
                 if cancellable:
                     check_cancelled()
-            return self._connection.recv()
+                if is_ready:
+                    return self._connection.recv()
         _has_ended(self.pid, self._status, 0)
         how = f"was killed by signal {-code}" if (code := self._status[0]) < 0 else "ended early"
         raise CheckpointError(
