@@ -214,10 +214,11 @@ class RankGroup(SingleProcess):
             try:
                 with self.run.changing():
                     self._commit(pending, resumed)
-                self._pool.give_back(pending.buffers)
             except CheckpointError as error:
                 error.add_note(f"This is the error of the background save of step {pending.step}.")
                 raise
+            finally:
+                self._pool.give_back(pending.buffers)
 
     def _commit(self, pending: _PendingStep, resumed: float | None = None) -> SaveReport:
         writer = self.run.writer

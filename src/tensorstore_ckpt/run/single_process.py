@@ -89,9 +89,10 @@ class SingleProcess:
 
         # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
         def write() -> SaveReport:
-            report = run.writer.write(snapshot, event, partial(call_in_writer, snapshot, check), started, stalled)
-            pool.give_back(buffers)
-            return report
+            try:
+                return run.writer.write(snapshot, event, partial(call_in_writer, snapshot, check), started, stalled)
+            finally:
+                pool.give_back(buffers)
 
         self._queue.start(write, f"step {event['step']}")
         return None

@@ -49,8 +49,10 @@ def save_async(state: Any, path: Target, metadata: Mapping[Any, Any] | None = No
         raise
 
     def write() -> SaveReport:
-        report = save_in_writer(session, snapshot)
-        _pool.give_back(buffers)
+        try:
+            report = save_in_writer(session, snapshot)
+        finally:
+            _pool.give_back(buffers)
         session.warn()
         return report
 

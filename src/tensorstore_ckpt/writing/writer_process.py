@@ -130,7 +130,10 @@ class WriterProcess:
                 self._stop()
             raise
         if message[0] == "error":
-            raise message[1]
+            try:
+                raise message[1]
+            finally:
+                del message  # A cycle through the traceback would keep the snapshot, and so the writer.
         return message[1]
 
     def _answer(self, go_on: bool) -> None:
