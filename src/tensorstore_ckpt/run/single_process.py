@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.load import load
 from ..sharded.collective import load_sharded
 from ..sharded.group import Group
@@ -41,7 +42,10 @@ class SingleProcess:
     def attach(self, run: Run) -> None:
         self.run = run
         self.status: Run | RunStatus = run
-        self._threads, self._storage_options = run.writer.options.threads, run.writer.options.storage_options
+        threads, self._storage_options = run.writer.options.threads, run.writer.options.storage_options
+        self._share_of_threads = thread_count(threads, ranks_on_this_machine())
+        # The ranks of a group all copy and read at the same time.
+        self._threads = self._share_of_threads if self.size > 1 else threads
         self._read_through = partial(read_through, threads=self._threads, storage_options=self._storage_options)
 
     def agree_on(self, name: str, arguments: Callable[[], Call]) -> Call:
@@ -86,11 +90,12 @@ class SingleProcess:
         pool, buffers = self._pool, self._pool.take()
         snapshot = buffers.capture(state, self._threads)
         stalled = time.perf_counter() - started
+        check_in_writer = partial(call_in_writer, snapshot, partial(check, threads=self._share_of_threads))
 
         # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
         def write() -> SaveReport:
             try:
-                return run.writer.write(snapshot, event, partial(call_in_writer, snapshot, check), started, stalled)
+                return run.writer.write(snapshot, event, check_in_writer, started, stalled)
             finally:
                 pool.give_back(buffers)
 
