@@ -16,6 +16,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -23,7 +24,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -82,16 +83,32 @@ def _identity() -> object:
     return __version__, os.geteuid(), os.getegid()
 
 
+class _End(Connection):
+    _handle: Any
+
+    def _close(self, close: Callable[[int], None] = os.close) -> None:
+        """It forgets the number first. A child that is forked meanwhile would close whatever has it by then."""
+        descriptor, self._handle = self._handle, None
+        close(descriptor)
+
+
+def _socket_and_lifeline() -> list[_End]:
+    ends = []
+    for end in socket.socketpair():
+        end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        ends.append(_End(end.detach()))
+    return [*ends, *map(_End, os.pipe())]
+
+
 class WriterProcess:
     def __init__(self, memory: SharedMemory) -> None:
         # The executable of a frozen or an embedding program would run that program again.
         if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
             raise Declined
         try:
-            files = unshared_with_forks(lambda: [*Pipe(), *Pipe(duplex=False)])
-            self._connection, socket, lifeline, self._lifeline = files
-            with socket, lifeline:
-                self.pid = _spawn([socket.fileno(), lifeline.fileno(), memory.file.fileno()])
+            self._connection, far_end, lifeline, self._lifeline = unshared_with_forks(_socket_and_lifeline)
+            with far_end, lifeline:
+                self.pid = _spawn([far_end.fileno(), lifeline.fileno(), memory.file.fileno()])
         except Exception as error:  # Such as too many open files, or an environment that changes meanwhile.
             raise Declined from error
         self._status: list[int] = []
@@ -142,7 +159,8 @@ class WriterProcess:
 
     def _receive(self, cancellable: bool = True) -> Any:
         with contextlib.suppress(EOFError, OSError):
-            while True:
+            # A child that was forked as the writer started may keep the far end open.
+            while self.is_alive or self._connection.poll():
                 is_ready = self._connection.poll(_SECONDS_BETWEEN_CHECKS)
                 if cancellable:
                     check_cancelled()
