@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import io
 import os
 import signal
@@ -18,6 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk, weights
 from support.rank_jobs import Trainer, die_at_next_write, disk_full, gathered
+from support.writers import children, forbid_the_thread, large_state
 from tensorstore_ckpt.storage.local.writeback import FileOutput
 
 
@@ -253,3 +255,36 @@ def in_a_bucket(rank, url, storage_options):
         with pytest.raises(tc.StorageError, match="Another writer has taken over"):
             run.wait()
     return steps
+
+
+def through_writers(rank, folder):
+    """Each rank's half is large enough for a writer process."""
+    forbid_the_thread()
+    earlier, mesh, doomed = children(), init_device_mesh("cpu", (2,)), []
+    frozen = torch.from_numpy(large_state()["frozen"]).repeat(2, 1)
+
+    def state(step):
+        return sharded_at(step) | {"frozen": distribute_tensor(frozen.clone(), mesh, [Shard(0)], src_data_rank=None)}
+
+    def progress(done, total):
+        if doomed:
+            os.kill(doomed.pop(), signal.SIGKILL)
+
+    with manager(folder, background=True, delta=True, progress=progress) as run:
+        for step in (1, 2):
+            run.save(step, live := state(step))
+            live["frozen"].to_local().zero_()
+        run.wait()
+        (writer,) = children() - earlier
+        doomed += [writer] * rank
+        run.save(3, state(3))
+        with pytest.raises(tc.CheckpointError, match="killed by signal 9"):
+            run.wait()
+        run.save(4, state(4))
+        run.wait()
+        assert rank == 1 or children() - earlier == {writer}
+    gc.collect()  # The error refers to the snapshot.
+    assert children() == earlier
+    for step in run.steps:
+        assert_same(run.load(step), whole_at(step) | {"frozen": frozen})
+    return [(record.step, record.base) for record in run.history]
