@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tensorstore_ckpt as tc
+from tensorstore_ckpt.state.snapshot import LEAST_SHARED_BYTES
 
 from .states import SUFFIXES, bits, state, whole_version
 from .tally import require
@@ -77,6 +78,23 @@ def _save_async(same_path: bool, folder: Path, call: Call) -> None:
     for version, path in enumerate(paths):
         if version != 1 or returned or path.exists():
             _check(path, [3 if same_path else version])
+
+
+def _in_writer_process(folder: Path, call: Call) -> None:
+    """The writer reads the snapshot where it lies, so no later save may copy into it too early."""
+    live, ballast = _new_state(), np.zeros(LEAST_SHARED_BYTES, np.uint8)
+
+    def save(version: int) -> tc.PendingSave:
+        ballast[-1] = version
+        return tc.save_async([ballast, _train(live, version)], folder / str(version), threads=2)
+
+    save(0)
+    returned = call(partial(save, 1))
+    save(2).result()
+    for version in range(3):
+        if version != 1 or returned or (folder / "1").exists():
+            filler, found = tc.load(folder / str(version))
+            require(filler[-1] == whole_version(found) == version, f"save {version} has the values of another")
 
 
 def _handler_in_save_async(folder: Path, call: Call) -> None:
@@ -203,6 +221,7 @@ CASES = [
     Case("save, delta", partial(_save, ".tsckpt", True)),
     Case("save_async", partial(_save_async, False)),
     Case("save_async, then the same path", partial(_save_async, True)),
+    Case("save_async, in the writer process", _in_writer_process),
     Case("save_async, from a handler", _handler_in_save_async),
     *(Case(f"Writer, {name}", partial(_writer, suffix)) for name, suffix in SUFFIXES.items()),
     Case("run.save, then the same step", partial(_run_save, True, {})),
