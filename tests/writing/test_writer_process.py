@@ -167,6 +167,9 @@ def test_rules_and_their_warnings(tmp_path, no_thread):
 
 
 def test_a_bucket(s3, no_thread, monkeypatch):
+    with pytest.raises(ZeroDivisionError):
+        tc.save_async(large_state(), f"{s3.url}/a.zarr", progress=lambda done, total: 1 / (total - done)).result()
+    assert not s3.keys()  # Only the writer knows what it has put there.
     tc.save_async(large_state(), f"{s3.url}/a.zarr").result()
     assert_same(tc.load(f"{s3.url}/a.zarr"), large_state())
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")  # The writer that runs already must follow it.
