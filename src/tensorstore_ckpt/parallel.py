@@ -26,6 +26,9 @@ T = TypeVar("T")
 _INLINE_BYTES = 32 << 10
 # Past this count threads only queue for the GIL.
 _MAX_DEFAULT_THREADS = 32
+# Handing a job to a thread costs more than the Python of a chunk, so a job has several.
+_STRETCH_CHUNKS = 4
+STRETCH_BYTES = 4 << 20
 
 
 @functools.cache
@@ -60,6 +63,11 @@ def thread_count(requested: int | None = None, ranks: int = 1) -> int:
     if not isinstance(requested, int) or requested < 1:
         raise UsageError(f"threads must be a positive integer, not {requested!r}.")
     return requested
+
+
+def stretch_length(chunk_bytes: int, total_bytes: int, threads: int) -> int:
+    """The chunks in a job. Each thread gets several jobs, so that they all end at about the same time."""
+    return max(1, min(_STRETCH_CHUNKS, min(total_bytes // (4 * threads), STRETCH_BYTES) // chunk_bytes))
 
 
 class Thread:

@@ -23,7 +23,7 @@ from .measure import cpu_seconds, in_turns, remove, seconds
 from .models import MODELS, State, check_exact, raw_bytes, weights
 
 _TARGETS = {"Save": 32, "Load": 112}  # GB/s
-_TENSORS, _CHUNKS_EACH, _CHUNK_BYTES, _DEFAULT_CHUNK_BYTES = 64, 64, 512, 1 << 20
+_TENSORS, _CHUNKS_EACH, _CHUNK_BYTES, _DEFAULT_CHUNK_BYTES = 64, 64, 64, 1 << 20
 _MEAN_NAP = 0.0003
 _METHODS = f"""
 Tiny chunks, the reference: with chunks of {_CHUNK_BYTES} bytes coding is next to nothing, so the CPU time for each is

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from ..format.checksums import Bytes
+from ..format.grid import DEFAULT_CHUNK_BYTES
 
 try:
     frames: ModuleType | None = importlib.import_module(f"{__package__}._frames")
@@ -17,11 +19,35 @@ except ImportError:
 
 # A smaller frame is copied, so that it does not keep a much larger buffer alive.
 _SMALLEST_VIEW = 64 << 10
+# Chunks of these sizes are coded into buffers that are used again. `malloc` would have each page faulted in anew.
+_POOLED = range(DEFAULT_CHUNK_BYTES // 4, DEFAULT_CHUNK_BYTES + 1)
+
+
+class _Pooled(np.ndarray[Any, Any]):
+    """Marks a buffer as the pool's."""
+
+
+_pool: list[_Pooled] = []
 
 
 def encode(function: Callable[..., int], data: Bytes, *options: int) -> Bytes | None:
     """The frame that one of the extension's encoders writes, or None if it declines."""
     assert frames
-    out = np.empty(frames.room(len(data)), np.uint8).data
+    if len(data) not in _POOLED:
+        out = np.empty(frames.room(len(data)), np.uint8).data
+    else:
+        try:
+            out = _pool.pop().data
+        except IndexError:
+            out = _Pooled(frames.room(DEFAULT_CHUNK_BYTES), np.uint8).data
     size = function(data, out, *options)
     return out[:size] if size >= _SMALLEST_VIEW else bytes(out[:size]) or None
+
+
+def recycle(stored: Iterable[Bytes]) -> None:
+    """For chunks that nothing will read again."""
+    _pool.extend([data.obj for data in stored if type(data) is memoryview and type(data.obj) is _Pooled])
+
+
+def free_buffers() -> None:
+    _pool.clear()

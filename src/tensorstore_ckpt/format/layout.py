@@ -68,7 +68,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
 
     def object_keys(self, path: str) -> list[str]:
         """The keys of a Zarr array's objects."""
-        return chunk_keys(path, self.object_grid.counts)
+        return [path + suffix for suffix in self._key_suffixes]
+
+    @cached_property
+    def _key_suffixes(self) -> list[str]:
+        return chunk_keys("", self.object_grid.counts)
 
     def sharded(self) -> Layout:
         """This layout with runs of consecutive chunks packed into shards."""

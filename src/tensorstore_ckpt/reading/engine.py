@@ -19,7 +19,7 @@ from ..errors import CheckpointError, UnsupportedError, naming_tensor
 from ..format.dtypes import DType
 from ..format.grid import Box, box_shape, intersect, relative, whole_box
 from ..frameworks.base import Framework, Recipe
-from ..parallel import Task, Workers
+from ..parallel import Task, Workers, stretch_length
 from ..progress import Progress, ProgressArgument
 from ..storage.files import Extent
 from ..storage.read_ahead import ReadAhead
@@ -28,9 +28,6 @@ _AHEAD_BYTES = 64 << 20
 _AHEAD_TENSORS = 1024
 # Two threads that fill one huge page would both clear it, so each takes several jobs in a row.
 _JOBS_IN_A_ROW = 8
-# A job's chunks are one read.
-_STRETCH_CHUNKS = 8
-_STRETCH_BYTES = 8 << 20
 
 
 class Request(NamedTuple):
@@ -81,15 +78,15 @@ class Reader:
 
     def __init__(self, workers: Workers, total_bytes: int) -> None:
         self._workers, self._uploads = workers, Transfers(workers, to_device=True)
-        # Each thread gets several stretches, so that they end at about the same time.
-        self._share = min(_STRETCH_BYTES, total_bytes // (4 * workers.threads))
+        self._total_bytes = total_bytes
 
     def start(self, array: Array, box: Box, out: Destination) -> Reads:
         reads: Reads = []
         if isinstance(out, np.ndarray) and out.shape == array.shape:
-            # A server's chunks are taken one by one, as they arrive.
-            most = 1 if array.remote or array.grid.count < 2 else min(_STRETCH_CHUNKS, self._share // array.chunk_bytes)
-            for indexes, within in array.grid.stretches(max(1, most)):
+            most = 1
+            if array.grid.count > 1 and not array.remote:  # A server's chunks are taken one by one, as they arrive.
+                most = stretch_length(array.chunk_bytes, self._total_bytes, self._workers.threads)
+            for indexes, within in array.grid.stretches(most):
                 target = part(out, within)
                 task = self._workers.submit(partial(array.read_stretch, indexes, within, target), target.nbytes)
                 reads.append((task, target.nbytes))

@@ -68,6 +68,8 @@ class Chooser:
         if chunk_size is not None and (integer(chunk_size) or 0) < 1:
             raise UsageError(f"chunk_size must be a positive number of bytes, not {chunk_size!r}.")
         self._chunk_size = integer(chunk_size)
+        # Arrays that are alike share one, and with it all that it has worked out.
+        self._layouts: dict[Layout, Layout] = {}
 
     def choose(self, name: str, array: Array, rule: Rule | None, base: Array | None) -> Choice:
         grid = self._grid(array, rule, base)
@@ -77,6 +79,7 @@ class Chooser:
             codec = "none" if grid.contiguous else "bytes"
         codec = self._stored_codec(codec)
         layout = Layout(array.dtype.name, grid.shape, grid.chunks, codec, "flat" if codec == "none" else "chunks")
+        layout = self._layouts.setdefault(layout, layout)
         if layout.chunk_bytes > MAX_CHUNK_BYTES:
             raise UsageError(
                 f"Cannot save {name!r} in chunks of {grid.chunks}: they exceed 1 GiB. Choose smaller ones."

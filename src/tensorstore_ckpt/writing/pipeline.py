@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.array import Array, MemoryArray
 from ..codecs.chunk import encode_stretch
+from ..codecs.extension import recycle
 from ..containers.base import ContainerWriter
 from ..delta.encoding import encode_against
 from ..errors import CheckpointError, naming_tensor, storage_error
@@ -16,7 +17,7 @@ from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import as_bytes
 from ..format.grid import Box
 from ..format.table import WHOLE
-from ..parallel import Task, Workers
+from ..parallel import STRETCH_BYTES, Task, Workers, stretch_length
 from ..progress import Progress
 from .catalog import Catalog
 from .options import Choice
@@ -77,11 +78,8 @@ class ArrayEncoder:
         return EncodedStretch(WHOLE, stored, crc32cs, digests, values.nbytes)
 
 
-# Handing a job to a thread and its result to the container costs more than the Python of several chunks.
-_STRETCH_CHUNKS = 4
-_STRETCH_BYTES = 4 << 20
 # Raw bytes and stretches in flight for each thread: enough to ride out a slow write.
-_WINDOW_BYTES = 2 * _STRETCH_BYTES
+_WINDOW_BYTES = 2 * STRETCH_BYTES
 _WINDOW_STRETCHES = 64
 
 
@@ -118,9 +116,7 @@ class Pipeline:
             in_flight.append(_InFlight(encoder, path, range(0), None))
         most = 1
         if plan.base is None and layout.grid.count > 1:
-            # Each thread gets several stretches, so that they end at about the same time.
-            share = (self._progress.total or layout.nbytes) // (4 * threads)
-            most = max(1, min(_STRETCH_CHUNKS, min(share, _STRETCH_BYTES) // chunk_bytes))
+            most = stretch_length(chunk_bytes, self._progress.total or layout.nbytes, threads)
         for indexes, box in layout.grid.stretches(most):
             while len(in_flight) > threads and (
                 self._in_flight_bytes > window or len(in_flight) > _WINDOW_STRETCHES * threads
@@ -130,7 +126,7 @@ class Pipeline:
             task = self._workers.submit(partial(encoder.encode, box), nbytes)
             in_flight.append(_InFlight(encoder, path, indexes, task))
             self._in_flight_bytes += nbytes
-        if encoder.holds_copies and layout.nbytes > _STRETCH_BYTES * threads:
+        if encoder.holds_copies and layout.nbytes > STRETCH_BYTES * threads:
             self.drain()  # Frees this copy before the next one is made.
 
     def add_run(self, run: SmallRun) -> None:
@@ -164,6 +160,7 @@ class Pipeline:
         except OSError as error:
             raise naming_tensor(storage_error(error, f"write {container.label!r}"), "save", plan.tensor) from error
         if stretch is not None:
+            recycle(stretch.stored)
             self._in_flight_bytes -= len(indexes) * self._layout.chunk_bytes
             self.raw_bytes[stretch.kind] += stretch.raw_bytes
             self._progress.advance(stretch.raw_bytes)

@@ -18,6 +18,7 @@ import msgspec
 from ..arrays.source import Source
 from ..arrays.staging import fetch_small_ones_together
 from ..arrays.tensor_data import TensorData
+from ..codecs.extension import free_buffers
 from ..delta.base import Base
 from ..errors import storage_errors, warn
 from ..format.encodings import Kind, Packed
@@ -239,6 +240,7 @@ class Session:
             self._workers.close()
             self.progress.close()
             self._opened.close()
+            free_buffers()
 
 
 def _with_callbacks(

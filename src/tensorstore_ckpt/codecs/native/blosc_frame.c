@@ -111,6 +111,8 @@ size_t encode_blosc_frame(Input data, size_t itemsize, uint8_t *out) {
         next = starts + 4 * ceil_div(count, block);
         for (size_t first = 0; first < count; first += block) {
             const uint8_t *elements = data.next + first * itemsize;
+            size_t stop = smaller(count, first + block);
+            encoder->ahead = (Input){data.next + stop * itemsize, smaller(block, count - stop) * itemsize};
             starts = store(starts, (size_t)(next - out), 4);
             next = first + block > count ? encode_short_block(elements, count - first, itemsize, next)
                                          : encode_block(encoder, elements, block, itemsize, kinds, spare, next);

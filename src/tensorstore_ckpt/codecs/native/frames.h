@@ -143,6 +143,8 @@ typedef struct {
     uint64_t singles[SYMBOLS];
     uint64_t pairs[SYMBOLS * SYMBOLS]; /* Only those of symbols in use are ever touched. */
     bool paired;
+    /* What the caller will read next. The vector loop leaves the memory bus idle, so it fetches that meanwhile. */
+    Input ahead;
     /* For vectors. A code's value fits a byte, since the longest codes have the least values. */
     uint8_t codes[SYMBOLS], lengths[SYMBOLS];
 } Encoder;
@@ -156,12 +158,12 @@ typedef struct {
 
 void prepare_encoder(Encoder *encoder, const Code *code, uint32_t symbol_entropy, size_t length);
 /* Returns where the streams end, or NULL if that is not before `limit`. It may write 192 bytes past `limit`. */
-uint8_t *encode_streams(const Encoder *encoder, Input in, bool four, uint8_t *out, const uint8_t *limit);
+uint8_t *encode_streams(Encoder *encoder, Input in, bool four, uint8_t *out, const uint8_t *limit);
 
 /* huffman_avx512.c */
 
 /* Begins a stream with the last symbols of `in`, and returns how many are left. */
-size_t put_vectors(const Encoder *encoder, Input in, Writer *writer, const uint8_t *limit);
+size_t put_vectors(Encoder *encoder, Input in, Writer *writer, const uint8_t *limit);
 
 /* zstd_frame.c */
 

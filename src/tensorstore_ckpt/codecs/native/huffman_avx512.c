@@ -8,6 +8,8 @@
 
 #ifdef __x86_64__
 
+enum { BATCH = 32 };
+
 typedef uint32_t Lanes32 __attribute__((vector_size(64)));
 typedef uint64_t Lanes64 __attribute__((vector_size(64)));
 
@@ -16,6 +18,11 @@ typedef struct {
     __m512i latest, waiting;
     uint8_t *next;
 } WideWriter;
+
+INLINE void prefetch(Input *ahead) {
+    Input lines;
+    if (take(ahead, 128, &lines)) __builtin_prefetch(lines.next, 0, 2), __builtin_prefetch(lines.next + 64, 0, 2);
+}
 
 AVX512 INLINE __m512i look_up(const __m512i table[4], __m512i symbols) {
     return _mm512_mask_blend_epi8(_mm512_movepi8_mask(symbols), _mm512_permutex2var_epi8(table[0], symbols, table[1]),
@@ -49,12 +56,30 @@ AVX512 INLINE void put_words(WideWriter *w, __m512i words, __m512i lengths) {
     ((codes & 255) | (codes >> 8 & 255) << (ends & 31) | (codes >> 16 & 255) << (ends >> 8 & 31) | \
      codes >> 24 << (ends >> 16 & (8 * sizeof ends[0] - 1)))
 
-AVX512 INLINE void put_fours(WideWriter *w, __m256i four_codes, __m256i four_ends) {
+/* Words on their way. Joining and placing each take long to finish, so the CPU overlaps them best in separate loops. */
+typedef struct {
+    __m512i words, lengths;
+} Words;
+
+AVX512 INLINE Words fours_of(__m256i four_codes, __m256i four_ends) {
     Lanes64 codes = (Lanes64)_mm512_cvtepu32_epi64(four_codes), ends = (Lanes64)_mm512_cvtepu32_epi64(four_ends);
-    put_words(w, (__m512i)JOIN_FOUR(codes, ends), (__m512i)(ends >> 24));
+    return (Words){(__m512i)JOIN_FOUR(codes, ends), (__m512i)(ends >> 24)};
 }
 
-AVX512 size_t put_vectors(const Encoder *encoder, Input in, Writer *writer, const uint8_t *limit) {
+/* Appends the words of 64 symbols: eight codes to a word, or four if eight may not fit. */
+AVX512 INLINE Words *join_codes(Lanes32 codes, Lanes32 lengths, Words *next) {
+    Lanes32 ends = lengths * 0x01010101;
+    if (_mm512_cmpge_epu32_mask((__m512i)ends, _mm512_set1_epi32(29 << 24))) {
+        *next++ = fours_of(_mm512_castsi512_si256((__m512i)codes), _mm512_castsi512_si256((__m512i)ends));
+        *next = fours_of(_mm512_extracti64x4_epi64((__m512i)codes, 1), _mm512_extracti64x4_epi64((__m512i)ends, 1));
+    } else {
+        Lanes64 fours = (Lanes64)JOIN_FOUR(codes, ends), first = (Lanes64)ends >> 24 & 255;
+        *next = (Words){(__m512i)((fours & UINT32_MAX) | fours >> 32 << first), (__m512i)(first + ((Lanes64)ends >> 56))};
+    }
+    return next + 1;
+}
+
+AVX512 size_t put_vectors(Encoder *encoder, Input in, Writer *writer, const uint8_t *limit) {
     __m512i code_table[4], length_table[4];
     uint8_t backwards[64];
     for (int i = 0; i < 4; i++) {
@@ -64,19 +89,20 @@ AVX512 size_t put_vectors(const Encoder *encoder, Input in, Writer *writer, cons
     for (int i = 0; i < 64; i++) backwards[i] = (uint8_t)(63 - i);
     const __m512i reversal = _mm512_loadu_si512(backwards);
     WideWriter w = {_mm512_setzero_si512(), _mm512_setzero_si512(), writer->next};
+    Input ahead = encoder->ahead;
     while (in.length >= 64 && w.next < limit) {
-        __m512i symbols = _mm512_permutexvar_epi8(reversal, _mm512_loadu_si512(in.next + (in.length -= 64)));
-        Lanes32 codes = (Lanes32)look_up(code_table, symbols), ends = (Lanes32)look_up(length_table, symbols);
-        ends += ends << 8;
-        ends += ends << 16;
-        if (_mm512_cmpge_epu32_mask((__m512i)ends, _mm512_set1_epi32(29 << 24))) { /* Eight codes may not fit a word. */
-            put_fours(&w, _mm512_castsi512_si256((__m512i)codes), _mm512_castsi512_si256((__m512i)ends));
-            put_fours(&w, _mm512_extracti64x4_epi64((__m512i)codes, 1), _mm512_extracti64x4_epi64((__m512i)ends, 1));
-            continue;
+        Words batch[2 * BATCH], *end = batch;
+        for (int i = 0; i < BATCH && in.length >= 64; i++) {
+            __m512i symbols = _mm512_permutexvar_epi8(reversal, _mm512_loadu_si512(in.next + (in.length -= 64)));
+            end = join_codes((Lanes32)look_up(code_table, symbols), (Lanes32)look_up(length_table, symbols), end);
+            prefetch(&ahead);
         }
-        Lanes64 fours = (Lanes64)JOIN_FOUR(codes, ends), first = (Lanes64)ends >> 24 & 255;
-        put_words(&w, (__m512i)((fours & UINT32_MAX) | fours >> 32 << first), (__m512i)(first + ((Lanes64)ends >> 56)));
+        for (Words *next = batch; next < end && w.next < limit; next++) {
+            put_words(&w, next->words, next->lengths);
+            prefetch(&ahead);
+        }
     }
+    encoder->ahead = ahead;
     *writer = (Writer){(uint64_t)w.latest[7], (uint64_t)w.waiting[0], w.next};
     return in.length;
 }

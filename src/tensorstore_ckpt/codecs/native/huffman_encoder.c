@@ -72,7 +72,7 @@ INLINE uint8_t *put_stream(const Encoder *encoder, size_t width, Input in, Write
     return w.next + (w.count > 0);
 }
 
-INLINE void encode_stream_body(const Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit) {
+INLINE void encode_stream_body(Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit) {
     Writer w = {0, 0, *out};
 #ifdef __x86_64__
     if (vectors == WITH_AVX512) in.length = put_vectors(encoder, in, &w, limit);
@@ -80,10 +80,10 @@ INLINE void encode_stream_body(const Encoder *encoder, Input in, uint8_t **out, 
     *out = encoder->paired ? put_stream(encoder, 2, in, w, limit) : put_stream(encoder, 1, in, w, limit);
 }
 
-DISPATCHED(encode_stream, (const Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit),
+DISPATCHED(encode_stream, (Encoder *encoder, Input in, uint8_t **out, const uint8_t *limit),
            (encoder, in, out, limit))
 
-uint8_t *encode_streams(const Encoder *encoder, Input in, bool four, uint8_t *out, const uint8_t *limit) {
+uint8_t *encode_streams(Encoder *encoder, Input in, bool four, uint8_t *out, const uint8_t *limit) {
     size_t count = four ? 4 : 1, share = ceil_div(in.length, count);
     uint8_t *sizes = out;
     out += 2 * (count - 1);

@@ -79,6 +79,7 @@ static PyObject *encode_zstd(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!has_room(&out, &data)) return release(&data, &out, NULL);
     Py_BEGIN_ALLOW_THREADS
     Encoder *encoder = data.len > 0 && data.len <= INT32_MAX ? malloc(sizeof *encoder) : NULL;
+    if (encoder) encoder->ahead = (Input){NULL, 0};
     if (encoder) size = encode_zstd_frame(encoder, input_of(&data), out.buf);
     free(encoder);
     Py_END_ALLOW_THREADS
