@@ -14,7 +14,11 @@
 
 /* The loader picks the clone for the CPU at hand. */
 #if defined(__x86_64__) && defined(__GLIBC__) && (!defined(__clang__) || __clang_major__ >= 14)
+#if __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
+#endif
 #else
 #define VECTORISED
 #endif
@@ -31,6 +35,7 @@ enum {
     SLACK = 16 * (MAX_DEPTH + 1),
     /* Bytes after each group, which a vector may overwrite. */
     GAP = 64,
+    CELL_WORDS = 16,
 };
 
 int vectors;
@@ -376,6 +381,31 @@ static PyObject *decode(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+VECTORISED static void count_in_cells(const u64 *values, const u64 *base, size_t count, size_t *words, size_t *cells) {
+    size_t all = 0, changed = 0;
+    for (size_t cell = 0; cell < count; cell++, values += CELL_WORDS, base += CELL_WORDS) {
+        size_t differing = 0;
+#pragma GCC unroll 1
+        for (size_t i = 0; i < CELL_WORDS; i++) differing += values[i] != base[i];
+        all += differing;
+        changed += differing != 0;
+    }
+    *words = all, *cells = changed;
+}
+
+static PyObject *count_changes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer values, base;
+    size_t words, cells;
+    if (!PyArg_ParseTuple(arguments, "y*y*", &values, &base)) return NULL;
+    size_t count = (size_t)(values.len < base.len ? values.len : base.len) / (8 * CELL_WORDS);
+    Py_BEGIN_ALLOW_THREADS
+    count_in_cells(values.buf, base.buf, count, &words, &cells);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&base);
+    return Py_BuildValue("nn", (Py_ssize_t)words, (Py_ssize_t)cells);
+}
+
 static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
     long level = PyLong_AsLong(most);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
@@ -384,6 +414,7 @@ static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
 static PyMethodDef methods[] = {
     {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {"encode", encode, METH_VARARGS, "See residual_numpy.encode."},
+    {"count_changes", count_changes, METH_VARARGS, "See residual_numpy.count_changes."},
     {"decode", decode, METH_VARARGS, "See residual_numpy.decode."},
     {NULL, NULL, 0, NULL},
 };

@@ -30,17 +30,17 @@ class _Pooled(np.ndarray[Any, Any]):
 _pool: list[_Pooled] = []
 
 
-def encode(function: Callable[..., int], data: Bytes, *options: int) -> Bytes | None:
-    """The frame that one of the extension's encoders writes, or None if it declines."""
+def encode(function: Callable[..., int], data: Bytes, option: int | bytes, count: int = 1) -> Bytes | None:
+    """The `count` frames that one of the extension's encoders writes, or None if it declines."""
     assert frames
-    if len(data) not in _POOLED:
-        out = np.empty(frames.room(len(data)), np.uint8).data
+    if count > 1 or len(data) not in _POOLED:
+        out = np.empty(frames.room(len(data)) + (count - 1) * frames.room(0), np.uint8).data
     else:
         try:
             out = _pool.pop().data
         except IndexError:
             out = _Pooled(frames.room(DEFAULT_CHUNK_BYTES), np.uint8).data
-    size = function(data, out, *options)
+    size = function(data, out, option)
     return out[:size] if size >= _SMALLEST_VIEW else bytes(out[:size]) or None
 
 

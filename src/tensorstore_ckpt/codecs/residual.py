@@ -29,7 +29,8 @@ _CELL_BYTES = 128
 _LARGEST_GROUP_TABLE = 3 + 256 * 13
 # A shorter piece shares its neighbour's frame: a table of its own would cost more than it saves.
 _SHORTEST_FRAME = 400
-_SAMPLE_ELEMENTS = 512
+# NumPy hands the GIL over for each step on more than 500.
+_SAMPLE_ELEMENTS = 480
 
 # The bits of the mantissa and of the exponent. A complex number counts as two floats, and other types as integers.
 _FLOATS = {
@@ -77,13 +78,12 @@ def _only(data: NDArray, kept: NDArray) -> NDArray:
 
 def _changed_cells(values: NDArray, base: NDArray) -> NDArray | None:
     """The cells to keep, where changes come in dense runs, as in an embedding of which some rows were trained."""
-    differing = _cells(values) != _cells(base)
-    count = np.count_nonzero(differing)
-    if count > 0.98 * differing.size:
-        return None
-    kept: NDArray = np.bitwise_or(*differing.view(np.uint64).T) != 0
-    changed = np.count_nonzero(kept)
-    return kept if 0 < changed < 0.98 * len(kept) and count > 0.9 * changed * differing.shape[1] else None
+    first, second = _cells(values), _cells(base)
+    words, cells = implementation.count_changes(first, second)
+    if 0 < cells < 0.98 * len(first) and words > 0.9 * cells * first.shape[1]:
+        kept: NDArray = np.bitwise_or(*(first != second).view(np.uint64).T) != 0
+        return kept
+    return None
 
 
 def encode(values: NDArray, base: NDArray, dtype: DType) -> bytes:
@@ -94,12 +94,12 @@ def encode(values: NDArray, base: NDArray, dtype: DType) -> bytes:
         values, base, skip = _only(values, kept), _only(base, kept), ceil_div(len(kept), 8)
         content[:skip] = np.packbits(kept, bitorder="little")
     ends = [skip, *(skip + end for end in implementation.encode(values, base, content[skip:], *_elements(dtype)))]
-    frames, start = [_HEADER.pack(ends[-1], kept is not None)], 0
+    sizes, start = [], 0
     for end, following in zip(ends, [*ends[1:], None], strict=True):
         if end > start and (following is None or max(end - start, following - end) >= _SHORTEST_FRAME):
-            frames.append(zstd.compress_huffman(content[start:end]))
+            sizes.append(end - start)
             start = end
-    return b"".join(frames)
+    return b"".join([_HEADER.pack(start, kept is not None), zstd.compress_huffman(content[:start], sizes)])
 
 
 def decode(stored: Bytes, base: NDArray, dtype: DType, out: NDArray) -> bool:

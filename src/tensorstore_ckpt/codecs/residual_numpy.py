@@ -46,6 +46,12 @@ def differences(values: NDArray, base: NDArray, width: int, exponent_bits: int) 
     return ((steps >> shift << 1) ^ (steps >> 8 * width - 1)).view(values.dtype), shift
 
 
+def count_changes(values: NDArray, base: NDArray) -> tuple[int, int]:
+    """Of cells, as rows of sixteen 64-bit words: the number of words that differ, and of cells."""
+    differing = values != base
+    return int(np.count_nonzero(differing)), int(np.count_nonzero(differing.any(1)))
+
+
 def _sparse_pieces(plane: NDArray) -> list[NDArray]:
     if len(plane) <= 8 or 3 * np.count_nonzero(plane) > len(plane):
         return [plane]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import itertools
+import struct
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -56,8 +59,14 @@ def compress(data: Bytes, level: int) -> Bytes:
     return _frame(data, level)
 
 
-def compress_huffman(data: Bytes) -> Bytes:
-    return (extension.frames and extension.encode(extension.frames.encode_zstd, data)) or _frame(data, None)
+def compress_huffman(data: Bytes, sizes: Sequence[int] = ()) -> Bytes:
+    """With `sizes`, a frame for each such piece of `data`."""
+    sizes = sizes or [len(data)]
+    listed = struct.pack(f"<{len(sizes)}I", *sizes)
+    if extension.frames and (frames := extension.encode(extension.frames.encode_zstd, data, listed, len(sizes))):
+        return frames
+    edges = itertools.accumulate(sizes, initial=0)
+    return b"".join([_frame(data[start:stop], None) for start, stop in itertools.pairwise(edges)])
 
 
 def decompress_into(frames: Bytes, out: NDArray) -> None:

@@ -44,18 +44,23 @@ bool build_code(const uint32_t counts[SYMBOLS], Code *code) {
     for (int i = 0; i < count; i++) leaves[i] = sorted[i] >> 8;
     leaves[count] = UINT32_MAX;
 
-    for (int level = 0; level < MAX_CODE_BITS; level++) {
-        int items = count + package_count;
+    /* A level starts as the one before it did, up to the first package that differs. */
+    for (int level = 0, start = 0; level < MAX_CODE_BITS; level++) {
+        uint16_t *among = leaves_among[level];
+        int items = count + package_count, same = start / 2;
         packages[package_count] = UINT32_MAX;
-        leaves_among[level][0] = 0;
-        for (int i = 0, leaf = 0; i < items; i++) {
+        among[0] = 0;
+        if (level) memcpy(among, leaves_among[level - 1], (size_t)(start + 1) * sizeof *among);
+        for (int i = start, leaf = among[start]; i < items; i++) {
             uint32_t leaf_weight = leaves[leaf], package_weight = packages[i - leaf];
             merged[i] = leaf_weight <= package_weight ? leaf_weight : package_weight;
             leaf += leaf_weight <= package_weight;
-            leaves_among[level][i + 1] = (uint16_t)leaf;
+            among[i + 1] = (uint16_t)leaf;
         }
+        while (same < package_count && packages[same] == merged[2 * same] + merged[2 * same + 1]) same++;
         package_count = items / 2;
-        for (int i = 0; i < package_count; i++) packages[i] = merged[2 * i] + merged[2 * i + 1];
+        for (int i = same; i < package_count; i++) packages[i] = merged[2 * i] + merged[2 * i + 1];
+        while (start < items && start - among[start] < same) start++;
     }
 
     /* A symbol has a bit for each level at which it is chosen, and the chosen ones are always the lightest. */

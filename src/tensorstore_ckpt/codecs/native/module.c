@@ -1,5 +1,6 @@
 /* The `_frames` extension: Blosc and zstd frames that need no more than Huffman coding, with the GIL released. */
 
+#define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdlib.h>
@@ -72,18 +73,30 @@ static PyObject *decode_blosc(PyObject *Py_UNUSED(module), PyObject *arguments) 
     return release(&frame, &out, PyBool_FromLong(done));
 }
 
+/* Whether `sizes`, 32 bits each, cut `data` into pieces whose frames all fit `out`. */
+static bool are_pieces(Input sizes, const Py_buffer *data, const Py_buffer *out) {
+    size_t total = 0, needed = 0;
+    for (uint64_t size; take_number(&sizes, 4, &size); total += size) needed += frame_room(size);
+    return require(total == (size_t)data->len, "the sizes do not add up") &&
+           require(needed <= (size_t)out->len, "the output is too small");
+}
+
 static PyObject *encode_zstd(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer data, out;
-    size_t size = 0;
-    if (!PyArg_ParseTuple(arguments, "y*w*", &data, &out)) return NULL;
-    if (!has_room(&out, &data)) return release(&data, &out, NULL);
+    const char *listed;
+    Py_ssize_t listed_bytes;
+    if (!PyArg_ParseTuple(arguments, "y*w*y#", &data, &out, &listed, &listed_bytes)) return NULL;
+    Input in = input_of(&data), sizes = {(const uint8_t *)listed, (size_t)listed_bytes}, piece;
+    size_t done = 0;
+    if (!are_pieces(sizes, &data, &out)) return release(&data, &out, NULL);
     Py_BEGIN_ALLOW_THREADS
-    Encoder *encoder = data.len > 0 && data.len <= INT32_MAX ? malloc(sizeof *encoder) : NULL;
+    Encoder *encoder = data.len <= INT32_MAX ? malloc(sizeof *encoder) : NULL;
     if (encoder) encoder->ahead = (Input){NULL, 0};
-    if (encoder) size = encode_zstd_frame(encoder, input_of(&data), out.buf);
+    for (uint64_t size; encoder && take_number(&sizes, 4, &size) && take(&in, size, &piece);)
+        if (size) done += encode_zstd_frame(encoder, piece, (uint8_t *)out.buf + done);
     free(encoder);
     Py_END_ALLOW_THREADS
-    return release(&data, &out, PyLong_FromSize_t(size));
+    return release(&data, &out, PyLong_FromSize_t(done));
 }
 
 static PyObject *decode_zstd(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -109,7 +122,7 @@ static PyMethodDef methods[] = {
     {"room", room, METH_O, "room(length): the size of `out` that encoding so many bytes needs."},
     {"survey", survey, METH_VARARGS, "survey(data, itemsize): the kind of each plane, as bytes."},
     {"encode_blosc", encode_blosc, METH_VARARGS, "encode_blosc(data, out, itemsize): the size, or 0 to decline."},
-    {"encode_zstd", encode_zstd, METH_VARARGS, "encode_zstd(data, out): the size, or 0 to decline."},
+    {"encode_zstd", encode_zstd, METH_VARARGS, "encode_zstd(data, out, sizes): a frame for each piece. Their size, or 0."},
     {"decode_blosc", decode_blosc, METH_VARARGS, "decode_blosc(frame, out, nbytes): fills `out` with the first of "
                                                  "the frame's `nbytes` bytes, or returns False to decline."},
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
