@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ..errors import CorruptError, UnsupportedError, damaged
 from ..format.checksums import Bytes
@@ -20,8 +20,13 @@ from ..storage.files import File
 ATTRIBUTE = "tensorstore_ckpt"
 
 
-# The path and layout of an array of one chunk, with the chunk's stored bytes and their CRC32C.
-SmallArray: TypeAlias = tuple[str, Layout, bytes, int]
+class SmallArrays(NamedTuple):
+    """Arrays of one chunk each, by column, which keeps the loops over them in C."""
+
+    paths: list[str]
+    layouts: list[Layout]
+    stored: list[bytes]
+    crc32cs: list[int]
 
 
 class ArrayEntry(NamedTuple):
@@ -140,10 +145,10 @@ class ContainerWriter(ABC):
     def end_array(self) -> list[int]:
         """Returns, for each chunk, where its object starts in the file."""
 
-    def write_small(self, arrays: Sequence[SmallArray]) -> list[int]:
+    def write_small(self, arrays: SmallArrays) -> list[int]:
         """Returns where the object of each starts in the file."""
         starts = []
-        for path, layout, data, crc32c in arrays:
+        for path, layout, data, crc32c in zip(*arrays, strict=True):
             self.begin_array(path, layout, {})
             self.write_chunk(0, data, crc32c)
             starts += self.end_array()

@@ -91,6 +91,10 @@ class ZarrHierarchy:
         self._by_layout: dict[Layout, tuple[bytes, msgspec.Raw]] = {}
 
     def add_array(self, path: str, layout: Layout, attributes: dict[str, Any]) -> bytes:
+        text, self._arrays[path] = self._document(layout, attributes)
+        return text
+
+    def _document(self, layout: Layout, attributes: dict[str, Any]) -> tuple[bytes, msgspec.Raw]:
         known = None if attributes else self._by_layout.get(layout)
         if known is None:
             document = array_document(layout)
@@ -102,21 +106,28 @@ class ZarrHierarchy:
             known = text, msgspec.Raw(text)
             if not attributes:
                 self._by_layout[layout] = known
-        text, self._arrays[path] = known
-        return text
+        return known
+
+    def add_arrays(self, paths: list[str], layouts: list[Layout]) -> list[bytes]:
+        """`add_array` for many with no attributes."""
+        for layout in set(layouts).difference(self._by_layout):
+            self._document(layout, {})
+        documents = list(map(self._by_layout.__getitem__, layouts))
+        self._arrays.update(zip(paths, [raw for _, raw in documents], strict=True))
+        return [text for text, _ in documents]
 
     def group_documents(self) -> Iterator[tuple[str, bytes]]:
         """The key and text of each group's document, the root's last."""
-        parents = dict.fromkeys([path[: path.rfind("/") + 1] for path in self._arrays])
+        parents = dict.fromkeys([path[: path.rfind("/") + 1] for path in self._arrays if "/" in path])
         groups = dict.fromkeys(group for parent in parents for group in parent_groups(parent))
         for group in groups:
             yield f"{group}/{ZARR_JSON}", msgspec.json.encode(_GROUP)
         # zarr-python takes a group with no such field for one that it must list by itself.
         nested = _GROUP | _consolidated({})
         # It also gathers siblings only when they stand together.
-        nodes = dict.fromkeys(groups, nested) | self._arrays
+        nodes: dict[str, Any] = self._arrays
         if groups:
-            nodes = dict(sorted(nodes.items(), key=_depth_and_parent))
+            nodes = dict(sorted((dict.fromkeys(groups, nested) | nodes).items(), key=_depth_and_parent))
         attributes = {} if self._view else {ATTRIBUTE: {"manifest": MANIFEST_KEY}}
         root = _GROUP | {"attributes": attributes} | _consolidated(nodes)
         yield ZARR_JSON, msgspec.json.encode(root)

@@ -6,13 +6,18 @@ import struct
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
-from itertools import chain, repeat
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from ..format.checksums import Bytes, zip_crc32
+from ..format.dtypes import NDArray
 from ..format.paths import OWN_FOLDER
 from ..storage.outputs import Output
 from .locator import LOCATOR_BYTES, Locator
+
+T = TypeVar("T")
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
@@ -43,6 +48,27 @@ def _padding(excess: int, alignment: int) -> bytes:
     """The extra field for a header that would end `excess` bytes past a multiple of `alignment`."""
     zeros = -(excess + _ALIGNMENT_FIELD.size) % alignment
     return _ALIGNMENT_FIELD.pack(0xD935, 2 + zeros, alignment) + bytes(zeros) if excess else b""
+
+
+@cache
+def _paddings(alignment: int) -> list[bytes]:
+    return [_padding(excess, alignment) for excess in range(alignment)]
+
+
+def _pack_columns(header: struct.Struct, count: int, *fields: Any) -> list[bytes]:
+    """`header.pack` for many. A field is one value for all, or a column."""
+    records = np.empty(count, ",<".join(["S4", *header.format.removeprefix("<4s")]))
+    for name, field in zip(records.dtype.names or (), fields, strict=True):
+        records[name] = field
+    packed: list[bytes] = records.view(f"V{header.size}").tolist()
+    return packed
+
+
+def interleaved(*columns: list[T]) -> list[T]:
+    items = columns[0] * len(columns)
+    for place, column in enumerate(columns):
+        items[place :: len(columns)] = column
+    return items
 
 
 class _OpenEntry(NamedTuple):
@@ -83,29 +109,29 @@ class ZipStream:
         self._output.write(*parts)
         return offsets
 
-    def add_small(self, entries: Sequence[tuple[str, bytes, int]]) -> list[int]:
-        """`add` for many keys, each with its data and alignment. It works by column, to keep the loops in C."""
-        keys, contents, alignments = zip(*entries, strict=True)
-        names, sizes = list(map(str.encode, keys)), list(map(len, contents))
-        lengths, position = list(map(len, names)), self._output.position
-        starts, extras, offsets = [], [], []
-        for length, size, alignment in zip(lengths, sizes, alignments, strict=True):
-            starts.append(position)
-            position += LOCAL_HEADER.size + length
-            extras.append(_padding(position % alignment, alignment) if alignment > 1 else b"")
-            offsets.append(position + len(extras[-1]))
-            position = offsets[-1] + size
-        if position >= ZIP64_SIZE:
-            return [self.add(key, data, alignment=alignment) for key, data, alignment in entries]
-        zeros = repeat(0)
-        fields = (list(map(zip_crc32, contents, zeros)), sizes, sizes, lengths)
-        local = map(_plain_header, *fields, map(len, extras))
-        self._output.write(b"".join(chain.from_iterable(zip(local, names, extras, contents, strict=True))))
-        central_header = partial(_CENTRAL_HEADER.pack, _CENTRAL_SIGNATURE, _MADE_ON_UNIX, *_PLAIN)
-        central = map(central_header, *fields, zeros, zeros, zeros, zeros, repeat(_REGULAR_FILE), starts)
-        self._directory += b"".join(chain.from_iterable(zip(central, names, strict=True)))
-        self._count += len(names)
-        return offsets
+    def add_small(self, keys: list[str], contents: list[bytes], aligned: NDArray, alignment: int) -> list[int]:
+        """`add` for many, by column. The entries with the numbers in `aligned` get the `alignment`."""
+        names, count = list(map(str.encode, keys)), len(keys)
+        lengths, sizes = (np.fromiter(map(len, column), np.int64, count) for column in (names, contents))
+        headers = LOCAL_HEADER.size + lengths
+        offsets = self._output.position + np.cumsum(headers + sizes) - sizes
+        # The entry that was aligned last starts at a multiple, so only the bytes since then count.
+        excess = np.zeros(count, np.int64)
+        excess[aligned] = np.diff(offsets[aligned], prepend=0) % alignment
+        extras = list(map(_paddings(alignment).__getitem__, excess.tolist()))
+        extra_lengths = np.fromiter(map(len, extras), np.int64, count)
+        offsets += np.cumsum(extra_lengths)
+        if offsets[-1] + sizes[-1] >= ZIP64_SIZE:
+            return list(map(self.add, keys, contents, np.where(np.isin(range(count), aligned), alignment, 1).tolist()))
+        fields = (*_PLAIN, np.fromiter(map(zip_crc32, contents, repeat(0)), np.uint32, count), sizes, sizes, lengths)
+        local = _pack_columns(LOCAL_HEADER, count, LOCAL_SIGNATURE, *fields, extra_lengths)
+        self._output.write(b"".join(interleaved(local, names, extras, contents)))
+        rest = (0, 0, 0, 0, _REGULAR_FILE, offsets - extra_lengths - headers)
+        central = _pack_columns(_CENTRAL_HEADER, count, _CENTRAL_SIGNATURE, _MADE_ON_UNIX, *fields, *rest)
+        self._directory += b"".join(interleaved(central, names))
+        self._count += count
+        found: list[int] = offsets.tolist()
+        return found
 
     def add_deflated(self, key: str, data: bytes) -> None:
         name, header_offset = key.encode(), self._output.position

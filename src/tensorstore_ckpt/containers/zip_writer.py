@@ -6,16 +6,18 @@ import warnings
 from collections.abc import Sequence
 from typing import IO, Any
 
+import numpy as np
+
 from ..errors import CheckpointWarning
 from ..format.checksums import Bytes
 from ..format.layout import Layout
 from ..format.paths import MANIFEST_KEY, TABLE_KEY, ZARR_JSON
 from ..storage.outputs import Output, StreamOutput
 from ..storage.store import StagedFile
-from .base import ContainerWriter, SmallArray
+from .base import ContainerWriter, SmallArrays
 from .locator import Locator
 from .zarr_metadata import TRAILER, ZarrHierarchy
-from .zip_records import MARKER_KEY, MARKER_TEXT, ZipStream
+from .zip_records import MARKER_KEY, MARKER_TEXT, ZipStream, interleaved
 
 # TensorStore takes a larger entry for a missing one.
 _LARGEST_PORTABLE_ENTRY = 2 << 30
@@ -82,15 +84,19 @@ class ZipWriter(ContainerWriter):
         self._zip.end()
         return self._starts
 
-    def write_small(self, arrays: Sequence[SmallArray]) -> list[int]:
-        entries: list[tuple[str, bytes, int]] = []
-        for path, layout, data, crc32c in arrays:
-            key = path + "/c" + ".0" * len(layout.shape)
-            entries += (
-                (f"{path}/{ZARR_JSON}", self._hierarchy.add_array(path, layout, {}), 1),
-                (key, data, _CACHE_LINE) if layout.placement == "flat" else (key, data + TRAILER.pack(crc32c), 1),
-            )
-        return self._zip.add_small(entries)[1::2]
+    def write_small(self, arrays: SmallArrays) -> list[int]:
+        paths, layouts, stored, crc32cs = arrays
+        flat = [layout.placement == "flat" for layout in layouts]
+        keys = interleaved(
+            [f"{path}/{ZARR_JSON}" for path in paths],
+            [path + layout.key_suffixes[0] for path, layout in zip(paths, layouts, strict=True)],
+        )
+        if not all(flat):
+            stored = [
+                d if is_flat else d + TRAILER.pack(c) for d, c, is_flat in zip(stored, crc32cs, flat, strict=True)
+            ]
+        contents = interleaved(self._hierarchy.add_arrays(paths, layouts), stored)
+        return self._zip.add_small(keys, contents, 2 * np.flatnonzero(flat) + 1, _CACHE_LINE)[1::2]
 
     def commit(self, manifest: bytes, table: Bytes) -> int:
         for key, text in self._hierarchy.group_documents():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 
 from .checksums import digest
@@ -20,10 +21,16 @@ def array_hash(layout: Layout, chunk_digests: Iterable[bytes]) -> bytes:
     return digest(_heading(layout) + b"".join(chunk_digests))
 
 
-def checkpoint_id(tensors: Iterable[tuple[str, Encoding | None, Sequence[bytes]]]) -> str:
-    """`tensors` gives each name with its encoding and the hashes of its stored arrays."""
-    records = {}
-    for name, encoding, hashes in tensors:
-        text, kind = name_bytes(name), encoding.identity().encode() if encoding else b"plain"
-        records[text] = b"%d:%b%b\n%b" % (len(text), text, kind, b"".join(hashes))
-    return digest(b"".join(map(records.__getitem__, sorted(records)))).hex()
+def small_array_hashes(layouts: Iterable[Layout], digests: Iterable[bytes]) -> Iterable[bytes]:
+    """`array_hash` for many of one chunk each."""
+    return map(digest, map(operator.add, map(_heading, layouts), digests))
+
+
+def checkpoint_id(names: Sequence[str], encodings: Iterable[Encoding | None], hashes: Iterable[bytes]) -> str:
+    """For each tensor, `hashes` has those of its stored arrays, end to end."""
+    texts = list(map(name_bytes, names))
+    records = [
+        b"%d:%b%b\n%b" % (len(text), text, encoding.identity().encode() if encoding else b"plain", joined)
+        for text, encoding, joined in zip(texts, encodings, hashes, strict=True)
+    ]
+    return digest(b"".join(map(records.__getitem__, sorted(range(len(texts)), key=texts.__getitem__)))).hex()

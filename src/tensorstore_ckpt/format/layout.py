@@ -68,10 +68,10 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
 
     def object_keys(self, path: str) -> list[str]:
         """The keys of a Zarr array's objects."""
-        return [path + suffix for suffix in self._key_suffixes]
+        return [path + suffix for suffix in self.key_suffixes]
 
     @cached_property
-    def _key_suffixes(self) -> list[str]:
+    def key_suffixes(self) -> list[str]:
         return chunk_keys("", self.object_grid.counts)
 
     def sharded(self) -> Layout:

@@ -72,7 +72,14 @@ class PathAllocator:
         """As `allocate` would, one after another."""
         if not are_safe_paths(names):
             return list(map(self.allocate, names))
-        paths, taken = [], self._taken
+        paths, taken, text = [], self._taken, "\n".join(names)
+        if (
+            "/" not in text
+            and len(folded_names := set(text.lower().split())) == len(names)
+            and taken.isdisjoint(folded_names)
+        ):
+            taken |= folded_names
+            return list(names)
         for name in names:
             folder, slash, _ = name.rpartition("/")
             if (not slash or folder in self._unchanged_folders) and (folded := name.lower()) not in taken:

@@ -45,10 +45,11 @@ class TreeEncoder:
 
     def encode(self, value: Any, keys: Keys = (), tensors: bool = True) -> Any:
         """`value` as data for a JSON encoder. Keys and set members may hold no `tensors`."""
-        if isinstance(value, HoldsTree):
-            value = value.__saved_state__()
-        if type(value) is not np.ndarray and (node := _encode_plain(value)) is not _NOT_PLAIN:
-            return node
+        if type(value) is not np.ndarray:
+            if isinstance(value, HoldsTree):
+                value = value.__saved_state__()
+            if (node := _encode_plain(value)) is not _NOT_PLAIN:
+                return node
         if tensors and (index := self._find_tensor(keys, value)) is not None:
             return {"$tensor": index}
         if id(value) in self._ancestors:
@@ -139,8 +140,9 @@ def _are_simple_keys(keys: list[Any]) -> bool:
     # JavaScript would reorder keys that look like integers.
     return (
         set(map(type, keys)) <= {str}
-        and not any(key.isdigit() or key[:1] == "$" for key in keys)
-        and isinstance(escape_text("".join(keys)), str)
+        and not any(map(str.isdigit, keys))
+        and not ("$" in (text := "".join(keys)) and any(key[:1] == "$" for key in keys))
+        and isinstance(escape_text(text), str)
     )
 
 

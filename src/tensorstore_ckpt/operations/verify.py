@@ -160,13 +160,12 @@ def _sharded_problems(source: ShardedSource) -> Iterator[str]:
 
 
 def _structure_problems(source: StoredSource) -> Iterator[str]:
-    tensors = []
-    for index, name in enumerate(source.names):
-        data = source.tensor(index)
+    encodings, hashes = [], []
+    for data in map(source.tensor, range(len(source.names))):
         stored = [array for array in data.arrays if isinstance(array, StoredArray)]
-        hashes = [array_hash(array.layout, map(array.digest, range(array.grid.count))) for array in stored]
-        tensors.append((name, data.kind.encoding, hashes))
-    if checkpoint_id(tensors) != source.id:
+        encodings.append(data.kind.encoding)
+        hashes.append(b"".join([array_hash(a.layout, map(a.digest, range(a.grid.count))) for a in stored]))
+    if checkpoint_id(source.names, encodings, hashes) != source.id:
         yield str(damaged(source.label, "its id is not the hash of its tensors"))
     rows = [source.table.row(number) for number in range(source.manifest.table.rows)]
     for flaw in source.container.flaws(source.manifest, rows):

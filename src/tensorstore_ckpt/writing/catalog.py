@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from ..containers.base import SmallArray
+from ..containers.base import SmallArrays
 from ..format.encodings import Kind, Quantized
-from ..format.identity import array_hash, checkpoint_id
+from ..format.identity import array_hash, checkpoint_id, small_array_hashes
 from ..format.layout import Layout
 from ..format.manifest import (
     DELTA_FEATURE,
@@ -54,9 +54,12 @@ class SaveReport:
 class Catalog:
     def __init__(self) -> None:
         self.table = bytearray()
-        # For each tensor, its kind and the index of its first array.
-        self._kinds: dict[str, Kind] = {}
-        self._first_arrays: dict[str, int] = {}
+        # For each tensor, its name, its kind and the index of its first array.
+        self._names: list[str] = []
+        self._kinds: list[Kind] = []
+        self._first_arrays: list[int] = []
+        # By name, as far as ties have needed them.
+        self._numbers: dict[str, int] = {}
         self._arrays = ArrayColumns([], [], [])
         self._counterparts: list[str | EscapedText | None] = []
         self._layouts: dict[Layout, int] = {}
@@ -65,30 +68,38 @@ class Catalog:
 
     def add_tensor(self, name: str, kind: Kind) -> list[str]:
         """Returns the paths of its arrays, which must then be added in order."""
-        self._kinds[name], self._first_arrays[name] = kind, len(self._arrays.path)
+        self._add_names([name], [kind], [len(self._arrays.path)])
         paths = [self._paths.allocate(name + suffix) for suffix in kind.suffixes]
         self._arrays.path += paths
         return paths
 
     def add_tensors(self, names: Sequence[str], kinds: Sequence[Kind]) -> list[str]:
         """`add_tensor` for plain tensors, whose arrays `add_small` must then add."""
-        self._kinds.update(zip(names, kinds, strict=True))
-        self._first_arrays.update(zip(names, itertools.count(len(self._arrays.path))))
+        self._add_names(names, kinds, range(len(self._arrays.path), len(self._arrays.path) + len(names)))
         paths = self._paths.allocate_many(names)
         self._arrays.path += paths
         return paths
 
-    def add_small(self, arrays: Sequence[SmallArray], digests: Sequence[bytes], starts: Sequence[int]) -> None:
-        first = len(self.table) // ROW.size
-        self._counterparts += [None] * len(arrays)
-        self._arrays.row += range(first, first + len(arrays))
-        for (_, layout, data, crc32c), digest, start in zip(arrays, digests, starts, strict=True):
-            self._arrays.layout.append(self._layouts.setdefault(layout, len(self._layouts)))
-            self._hashes.append(array_hash(layout, (digest,)))
-            self.table += ROW.pack(0, len(data), crc32c, WHOLE, digest, start)
+    def _add_names(self, names: Iterable[str], kinds: Iterable[Kind], first_arrays: Iterable[int]) -> None:
+        self._names += names
+        self._kinds += kinds
+        self._first_arrays += first_arrays
+
+    def add_small(self, arrays: SmallArrays, digests: Sequence[bytes], starts: Sequence[int]) -> None:
+        first, zeros = len(self.table) // ROW.size, itertools.repeat(0)
+        self._counterparts += [None] * len(starts)
+        self._arrays.row += range(first, first + len(starts))
+        for layout in dict.fromkeys(arrays.layouts):
+            self._layouts.setdefault(layout, len(self._layouts))
+        self._arrays.layout += map(self._layouts.__getitem__, arrays.layouts)
+        self._hashes += small_array_hashes(arrays.layouts, digests)
+        columns = (zeros, map(len, arrays.stored), arrays.crc32cs, itertools.repeat(WHOLE), digests, starts)
+        self.table += b"".join(map(ROW.pack, *columns))
 
     def add_tie(self, name: str, original: str) -> None:
-        self._kinds[name], self._first_arrays[name] = self._kinds[original], self._first_arrays[original]
+        self._numbers.update(zip(self._names[len(self._numbers) :], itertools.count(len(self._numbers))))
+        number = self._numbers[original]
+        self._add_names([name], [self._kinds[number]], [self._first_arrays[number]])
 
     def add_array(self, layout: Layout, columns: list[list[Any]], counterpart: str | None) -> None:
         """`columns` has a list for each field of `Row`."""
@@ -102,21 +113,19 @@ class Catalog:
     def manifest(self, write_id: str, tree: Any, metadata: msgspec.Raw, base: BaseReference | None) -> Manifest:
         is_delta = self._counterparts.count(None) < len(self._counterparts)
         self._arrays.base = self._counterparts if is_delta else None
-        kinds: dict[Kind, int] = {}
-        tensors = TensorColumns(
-            name=list(map(escape_text, self._kinds)),
-            kind=[kinds.setdefault(kind, len(kinds)) for kind in self._kinds.values()],
-            array=list(self._first_arrays.values()),
-        )
+        kinds = {kind: number for number, kind in enumerate(dict.fromkeys(self._kinds))}
+        names: list[Any] = self._names if "".join(self._names).isascii() else list(map(escape_text, self._names))
+        tensors = TensorColumns(name=names, kind=list(map(kinds.__getitem__, self._kinds)), array=self._first_arrays)
+        hashes = [
+            b"".join(self._hashes[first : first + len(kind.suffixes)]) if kind.encoding else self._hashes[first]
+            for kind, first in zip(self._kinds, self._first_arrays, strict=True)
+        ]
         return Manifest(
             format="tensorstore_ckpt",
             version=FORMAT_VERSION,
             features=[DELTA_FEATURE] * is_delta
             + [QUANTIZED_FEATURE] * any(isinstance(kind.encoding, Quantized) for kind in kinds),
-            id=checkpoint_id(
-                (name, kind.encoding, self._hashes[first : first + len(kind.suffixes)])
-                for (name, kind), first in zip(self._kinds.items(), tensors.array, strict=True)
-            ),
+            id=checkpoint_id(self._names, [kind.encoding for kind in self._kinds], hashes),
             write_id=write_id,
             created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             writer=f"tensorstore_ckpt {__version__}",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..arrays.array import MemoryArray
 from ..arrays.source import Source
 from ..codecs.chunk import encode_chunk
-from ..containers.base import ContainerWriter, SmallArray
+from ..containers.base import ContainerWriter, SmallArrays
 from ..errors import storage_errors
 from ..format.checksums import crc32c, digest
 from ..format.dtypes import DTYPES, NDArray
@@ -18,7 +18,7 @@ from .options import Choice, Chooser
 
 # A run must wait for the chunks in flight, which a shorter one does not make up for.
 LEAST_TENSORS = 64
-_BATCH_TENSORS = 512
+_BATCH_TENSORS = 1024
 _NUMPY = Kind("numpy")
 
 
@@ -56,13 +56,6 @@ class SmallChoices:
         return self._choices[key]
 
 
-def _kind_and_values(source: Source, index: int) -> tuple[Kind, NDArray]:
-    if (values := source.ordinary_array(index)) is not None:
-        return _NUMPY, values
-    data = source.tensor(index)
-    return data.kind, data.arrays[0].values()
-
-
 def _encode(values: NDArray, choice: Choice) -> bytes:
     layout, level = choice
     return bytes(encode_chunk(layout.codec, level, values.view(DTYPES[layout.dtype].carrier), layout.chunks))
@@ -72,7 +65,10 @@ def write_run(run: SmallRun, container: ContainerWriter, catalog: Catalog, progr
     for first in range(0, len(run.choices), _BATCH_TENSORS):
         choices = run.choices[first : first + _BATCH_TENSORS]
         start, stop = run.start + first, run.start + first + len(choices)
-        kinds, arrays = zip(*[_kind_and_values(run.source, index) for index in range(start, stop)], strict=True)
+        ordinary = list(map(run.source.ordinary_array, range(start, stop)))
+        described = [run.source.tensor(index) if found is None else None for index, found in enumerate(ordinary, start)]
+        kinds = [data.kind if data else _NUMPY for data in described]
+        arrays: list[Any] = [d.arrays[0].values() if d else found for d, found in zip(described, ordinary, strict=True)]
         raw = [values.tobytes() for values in arrays]
         layouts = [choice.layout for choice in choices]
         stored = [
@@ -80,7 +76,7 @@ def write_run(run: SmallRun, container: ContainerWriter, catalog: Catalog, progr
             for data, values, choice in zip(raw, arrays, choices, strict=True)
         ]
         paths = catalog.add_tensors(run.source.names[start:stop], kinds)
-        written: list[SmallArray] = list(zip(paths, layouts, stored, map(crc32c, stored), strict=True))
+        written = SmallArrays(paths, layouts, stored, list(map(crc32c, stored)))
         with storage_errors(f"write {container.label!r}"):
             starts = container.write_small(written)
         catalog.add_small(written, list(map(digest, raw)), starts)
