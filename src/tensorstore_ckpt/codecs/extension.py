@@ -46,7 +46,9 @@ def encode(function: Callable[..., int], data: Bytes, option: int | bytes, count
 
 def recycle(stored: Iterable[Bytes]) -> None:
     """For chunks that nothing will read again."""
-    _pool.extend([data.obj for data in stored if type(data) is memoryview and type(data.obj) is _Pooled])
+    for data in stored:
+        if type(owner := getattr(data, "obj", None)) is _Pooled:
+            _pool.append(owner)
 
 
 def free_buffers() -> None:

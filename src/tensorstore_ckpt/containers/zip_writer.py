@@ -92,9 +92,8 @@ class ZipWriter(ContainerWriter):
             [path + layout.key_suffixes[0] for path, layout in zip(paths, layouts, strict=True)],
         )
         if not all(flat):
-            stored = [
-                d if is_flat else d + TRAILER.pack(c) for d, c, is_flat in zip(stored, crc32cs, flat, strict=True)
-            ]
+            trailers = [b"" if is_flat else TRAILER.pack(crc) for crc, is_flat in zip(crc32cs, flat, strict=True)]
+            stored = list(map(bytes.__add__, stored, trailers))
         contents = interleaved(self._hierarchy.add_arrays(paths, layouts), stored)
         return self._zip.add_small(keys, contents, 2 * np.flatnonzero(flat) + 1, _CACHE_LINE)[1::2]
 

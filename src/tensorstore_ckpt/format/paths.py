@@ -72,13 +72,9 @@ class PathAllocator:
         """As `allocate` would, one after another."""
         if not are_safe_paths(names):
             return list(map(self.allocate, names))
-        paths, taken, text = [], self._taken, "\n".join(names)
-        if (
-            "/" not in text
-            and len(folded_names := set(text.lower().split())) == len(names)
-            and taken.isdisjoint(folded_names)
-        ):
-            taken |= folded_names
+        paths, taken, lowered = [], self._taken, set(map(str.lower, names))
+        if len(lowered) == len(names) and taken.isdisjoint(lowered) and "/" not in "".join(names):
+            taken |= lowered
             return list(names)
         for name in names:
             folder, slash, _ = name.rpartition("/")

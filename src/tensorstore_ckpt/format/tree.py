@@ -150,7 +150,7 @@ def tensor_refs(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, TensorRef]]:
     if type(tree) is TensorRef:
         yield keys, tree
     elif not is_scalar_list(tree):
-        for key, child in children(tree) or ():
+        for key, child in tree.items() if type(tree) is dict else children(tree) or ():
             if type(child) is TensorRef:
                 yield (*keys, key), child
             elif type(child) not in _SCALARS:
@@ -181,9 +181,13 @@ def without_tensors(tree: Any, indexes: Container[int], keep_emptied: bool) -> A
             return gone if node.index in indexes else node
         if is_scalar_list(node):
             return node[:]
+        if type(node) is dict:  # The usual branch, with no list of pairs.
+            wanted = (pair for pair in node.items() if type(pair[1]) is not TensorRef or pair[1].index not in indexes)
+            left = {key: rest for key, child in wanted if (rest := rest_of(child)) is not gone}
+            return left if left or not node or keep_emptied else gone
         if (items := children(node)) is None:
             return node
-        items = [(k, gone if type(v) is TensorRef and v.index in indexes else rest_of(v)) for k, v in items]
+        items = [(key, rest_of(child)) for key, child in items]
         kept = [(key, child) for key, child in items if child is not gone]
         if items and not kept and not keep_emptied:
             return gone

@@ -57,14 +57,20 @@ class Framework(ABC):
         """Whether values reach this device through `arrays.staging`."""
         return False
 
+    def check_writable(self, tensor: Any) -> None:  # noqa: B027
+        """Refuse a tensor that `capture` takes, but that cannot be changed."""
+
     def writable(self, tensor: Any) -> Destination | None:
-        """A live tensor's own memory as its carrier, if a read can fill it directly."""
+        """A live tensor's own memory as its carrier, if a read can fill it directly. Then call `note_write`."""
         return None
+
+    def note_write(self, tensor: Any) -> None:  # noqa: B027
+        pass
 
     def footprint(self, tensor: Any) -> NDArray | None:
         """An array with a live tensor's addresses, to test for overlap. It may point into a GPU: never read it."""
         return None
 
     @abstractmethod
-    def assign(self, tensor: Any, carrier: Destination, dtype: DType) -> None:
-        """Overwrite a live tensor. `carrier` may be what `writable` returned, filled in already."""
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        """Overwrite a live tensor."""

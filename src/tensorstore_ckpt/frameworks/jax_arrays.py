@@ -67,11 +67,11 @@ class JaxFramework(Framework):
             return words
         return Recipe(words.arrays, lambda values: _random_key(words.build(values), encoding.impl))
 
-    def writable(self, tensor: Any) -> NDArray | None:
+    def check_writable(self, tensor: Any) -> None:
         raise UnsupportedError("JAX arrays cannot be changed in place. Load new ones instead.")
 
-    def assign(self, tensor: Any, carrier: Any, dtype: DType) -> None:
-        self.writable(tensor)
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        self.check_writable(tensor)
 
 
 def _fetch(value: Any) -> NDArray:

@@ -81,14 +81,15 @@ class NumpyFramework(Framework):
     def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> NDArray:
         return carrier.view(dtype.numpy)
 
-    def writable(self, tensor: NDArray) -> NDArray | None:
+    def check_writable(self, tensor: NDArray) -> None:
         if not tensor.flags.writeable:
             raise UnsupportedError("it is read-only. Pass a copy.")
+
+    def writable(self, tensor: NDArray) -> NDArray | None:
         return np.asarray(tensor).view(checked_dtype(tensor.dtype).carrier) if tensor.dtype.isnative else None
 
     def footprint(self, tensor: NDArray) -> NDArray | None:
         return tensor if tensor.size else None
 
-    def assign(self, tensor: NDArray, carrier: Any, dtype: DType) -> None:
-        if not np.may_share_memory(tensor, carrier):
-            tensor[...] = carrier.view(dtype.numpy)
+    def assign(self, tensor: NDArray, carrier: NDArray, dtype: DType) -> None:
+        tensor[...] = carrier.view(dtype.numpy)

@@ -170,7 +170,6 @@ class TorchFramework(Framework):
         return bus_to(device) is not None
 
     def writable(self, tensor: Any) -> Destination | None:
-        _check_savable(tensor)
         if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS:
             return None
         return _memory(tensor.detach(), _FROM_TORCH[tensor.dtype])
@@ -182,10 +181,9 @@ class TorchFramework(Framework):
         layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
         return np.asarray(SimpleNamespace(__array_interface__=interface | layout))
 
-    def assign(self, tensor: Any, carrier: Destination, dtype: DType) -> None:
-        own = self.writable(tensor)
-        if isinstance(carrier, DeviceArray) or (isinstance(own, np.ndarray) and np.may_share_memory(own, carrier)):
-            torch.autograd.graph.increment_version(tensor)  # Autograd must learn of a write that bypassed it.
-        else:
-            with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-                tensor.copy_(self.wrap(carrier, dtype))
+    def note_write(self, tensor: Any) -> None:
+        torch.autograd.graph.increment_version(tensor)  # Autograd must learn of a write that bypassed it.
+
+    def assign(self, tensor: Any, carrier: NDArray, dtype: DType) -> None:
+        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+            tensor.copy_(self.wrap(carrier, dtype))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ..arrays.allocation import allocate
-from ..arrays.staging import Destination
 from ..arrays.tensor_data import TensorData, same_values
 from ..errors import CheckpointError, UnsupportedError
 from ..format.dtypes import NDArray
@@ -47,7 +46,7 @@ class Fill:
         if framework is None:
             raise UnsupportedError("it is no live tensor. Load new ones instead.")
         if writes:
-            framework.writable(target)
+            framework.check_writable(target)
             framework.dtype(saved.dtype)
         box = whole_box(saved.shape) if box is None else box
         return cls(name, saved, box, target, framework, framework.capture(target), writes)
@@ -140,29 +139,33 @@ class FillPlan:
     def write(self, fills: Iterable[Fill], threads: int | None) -> None:
         """Straight into each tensor's memory where it can. Otherwise through a copy, a few tensors at a time."""
         fills = [fill for fill in fills if fill.writes]
-        running: deque[tuple[Fill, Destination, Reads]] = deque()
+        # Each with its copy, if it needs one.
+        running: deque[tuple[Fill, NDArray | None, Reads]] = deque()
         ahead = 0
 
         def finish_oldest() -> int:
-            fill, values, reads = running.popleft()
+            fill, copy, reads = running.popleft()
             for task, _ in reads:
                 task.result()
-            fill.framework.assign(fill.target, values, fill.saved.dtype)
-            if isinstance(values, np.ndarray) and fill.saved.dtype is not fill.live.dtype:
-                self.note_cast(fill.name, fill.framework.wrap(values, fill.saved.dtype), fill.target)
-            return values.nbytes
+            if copy is None:
+                fill.framework.note_write(fill.target)
+            else:
+                fill.framework.assign(fill.target, copy, fill.saved.dtype)
+                if fill.saved.dtype is not fill.live.dtype:
+                    self.note_cast(fill.name, fill.framework.wrap(copy, fill.saved.dtype), fill.target)
+            return sum([nbytes for _, nbytes in reads])
 
         fetching = reading_ahead((fill.saved.dense(), fill.box) for fill in fills)
         with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
             reader = Reader(workers, sum([fill.live.nbytes for fill in fills]))
             for fill in fills:
-                array, values = fill.saved.dense().resident(), fill.framework.writable(fill.target)
+                array, out, copy = fill.saved.dense().resident(), fill.framework.writable(fill.target), None
                 while running and ahead + array.nbytes > _AHEAD_BYTES:
                     ahead -= finish_oldest()
-                if values is None or fill.live.dtype is not array.dtype:
-                    values = allocate(box_shape(fill.box), array.dtype)
-                running.append((fill, values, reader.start(array, fill.box, values)))
-                ahead += values.nbytes
+                if out is None or fill.live.dtype is not array.dtype:
+                    out = copy = allocate(box_shape(fill.box), array.dtype)
+                running.append((fill, copy, reader.start(array, fill.box, out)))
+                ahead += out.nbytes
             while running:
                 finish_oldest()
 

@@ -68,7 +68,7 @@ def load_into(
         fill.prepare(plan, repr, device)
         plan.run()
         fill.finish()
-    if (empty := _on_meta(model)) and empty != had_meta:
+    if had_meta and (empty := _on_meta(model)) and empty != had_meta:
         plan.warnings.append(
             f"{whole.label!r} has no values for {empty}, which stay on the meta device. Create them before use."
         )

@@ -131,7 +131,8 @@ class Tensor(LazyTensor):
         if framework is None:
             raise UsageError(f"out must be a NumPy array or a torch tensor, not a {type(out).__name__}.")
         try:
-            memory, wanted = framework.writable(out), framework.capture(out)
+            framework.check_writable(out)
+            wanted = framework.capture(out)
         except UnsupportedError as error:
             raise UsageError(f"Cannot read {self.name!r} into out: {error}") from None
         array = cast(self._elements(), target)
@@ -141,10 +142,12 @@ class Tensor(LazyTensor):
                 f"Reading {self.name!r} gives {array.dtype.name} {selection.shape}, but out is "
                 f"{wanted.dtype.name} {wanted.shape}. Make them agree; dtype= casts floating values."
             )
-        is_plain = isinstance(memory, np.ndarray) and memory.flags.c_contiguous
-        values: Any = memory if is_plain else allocate(selection.shape, array.dtype)
-        _fill(selection, array, values)
-        framework.assign(out, values, array.dtype)
+        if isinstance(memory := framework.writable(out), np.ndarray) and memory.flags.c_contiguous:
+            _fill(selection, array, memory)
+            framework.note_write(out)
+        else:
+            _fill(selection, array, values := allocate(selection.shape, array.dtype))
+            framework.assign(out, values, array.dtype)
         return out
 
     def mmap(self, *, verify: bool = False) -> Any:
