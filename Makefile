@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint sanitize trust spec bench gpu release-check clean
+.PHONY: help demo quick test lint sanitize trust spec bench gpu release-check clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
+	@echo "make quick     run the core's tests, less the slow ones"
 	@echo "make test      run the tests"
 	@echo "make lint      run ruff and mypy"
 	@echo "make sanitize  test the C code under ASan and UBSan"
@@ -41,6 +42,10 @@ $(VENV)/minio: | $(BIN)/python
 
 test: $(VENV)/test.installed tools/js-reader/node_modules/.installed $(VENV)/minio
 	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+CORE_TESTS := $(addprefix tests/,format codecs storage containers frameworks delta reading writing)
+quick:
+	$(MAKE) test ARGS="-m 'not slow' $(CORE_TESTS) $(ARGS)"
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .

@@ -102,6 +102,7 @@ def test_the_thread_count_follows_the_affinity():
     assert run_python(code).split() == ["1", "4"]
 
 
+@pytest.mark.slow
 def test_a_save_works_while_the_interpreter_exits(path):
     code = """
         import atexit, sys, numpy as np, tensorstore_ckpt as tc

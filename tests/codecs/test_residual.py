@@ -96,6 +96,7 @@ def test_what_the_codec_gains(native):
 
 
 @given(data=st.data(), dtype=st.sampled_from(TYPES), sparse=st.booleans())
+@pytest.mark.slow
 def test_both_decoders_agree_on_damaged_content_and_wrong_bases(native, data, dtype, sparse):
     elements = residual._elements(dtype)
     base = random_bits("u1", 3008 * dtype.itemsize, most=3)

@@ -50,6 +50,7 @@ def test_a_damaged_chunk_is_named_and_spares_the_rest(path, codec):
 
 
 @pytest.mark.parametrize("codec", ["auto", "none"])
+@pytest.mark.slow
 def test_flipped_bits_give_the_right_values_or_an_error(path, codec):
     tc.save(STATE, path, codec=codec, chunk_size=2000)
     files = [file for file in sorted((path, *path.rglob("*"))) if file.is_file()]

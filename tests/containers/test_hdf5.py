@@ -21,6 +21,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.slow
 def test_h5py_and_h5dump_return_every_type(path, codec, monkeypatch):
     state = every_stock_type()
     tc.save(state, path, codec=codec, chunk_size=1000, rules=[tc.Rule("columns", chunks=(16, 7))])

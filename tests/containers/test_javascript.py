@@ -12,6 +12,7 @@ import tensorstore_ckpt as tc
 from support import CODECS, ROOT, SMOLLM, every_stock_type, hub_weights, program, weights
 
 READER = ROOT / "tools/js-reader"
+pytestmark = pytest.mark.slow
 
 
 def node(*arguments):

@@ -15,6 +15,7 @@ from support import ALL_TYPES, CODECS, STANDARD_TYPES, SUFFIXES, assert_same, ra
 
 
 @given(array=strategies.arrays(), options=strategies.save_options)
+@pytest.mark.slow
 def test_any_type_shape_and_strides(path, array, options):
     tc.save({"x": array}, path, **options)
     assert_same(tc.load(path), {"x": array})
@@ -22,6 +23,7 @@ def test_any_type_shape_and_strides(path, array, options):
 
 
 @given(tree=strategies.trees(strategies.plain_values | strategies.arrays()))
+@pytest.mark.slow
 def test_any_tree(path, tree):
     try:
         tc.save(tree, path)
@@ -32,6 +34,7 @@ def test_any_tree(path, tree):
 
 
 @given(names=st.lists(strategies.names, unique=True, max_size=12))
+@pytest.mark.slow
 def test_any_names(path, names):
     state = {name: np.full(70, place, np.int32) for place, name in enumerate(names)}
     tc.save(state, path)
@@ -42,6 +45,7 @@ def test_any_names(path, names):
 
 
 @given(metadata=st.dictionaries(strategies.names, strategies.trees(strategies.plain_values), max_size=3))
+@pytest.mark.slow
 def test_any_metadata(path, metadata):
     tc.save({}, path, metadata)
     with tc.open(path) as checkpoint:

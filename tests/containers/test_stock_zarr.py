@@ -49,6 +49,7 @@ def test_stock_readers_return_every_type(path, codec):
 
 
 @given(names=st.lists(strategies.names, unique=True, max_size=8))
+@pytest.mark.slow
 def test_zarr_python_finds_an_array_for_any_name(path, names):
     tc.save({name: np.array([place]) for place, name in enumerate(names)}, path)
     with zarr_group(path) as group:
@@ -80,6 +81,7 @@ def test_zip64(tmp_path, monkeypatch, codec):
         assert archive.testzip() is None
 
 
+@pytest.mark.slow
 def test_more_entries_than_plain_zip_can_count(tmp_path):
     array = random_bits("u1", 66_000)
     tc.save({"x": array}, tmp_path / "x.tsckpt", chunk_size=1)
@@ -108,6 +110,7 @@ def test_unzipping_gives_a_valid_directory(tmp_path, codec):
 @pytest.mark.parametrize("codec", ["auto", "none"])
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("folder", ["", "x.zarr/"])
+@pytest.mark.slow
 def test_a_directory_zipped_by_another_tool_opens(tmp_path, codec, method, folder):
     state = {"w": random_bits("f8", (1500, 900), most=3), "b": np.arange(5)}
     tc.save(state, tmp_path / "x.zarr", codec=codec)
@@ -148,6 +151,7 @@ def test_stock_readers_cannot_find_a_tensor_that_needs_its_base(path):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux")
+@pytest.mark.slow
 def test_stock_readers_fetch_little_for_one_row_of_500_mb(path):
     block = weights((256, 1024))
     with tc.Writer(path) as writer:

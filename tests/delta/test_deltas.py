@@ -71,6 +71,7 @@ def test_every_kind_of_base(path, kind):
 
 
 @given(data=st.data(), arrays=st.lists(strategies.arrays(), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_chains_through_mixed_containers(tmp_path_factory, data, arrays):
     folder, states, paths = tmp_path_factory.mktemp("chain"), [arrays], []
     for step in range(data.draw(st.integers(2, 4))):
@@ -359,6 +360,7 @@ def test_the_command(tsckpt, base, monkeypatch):
     assert_same(tc.load("full.tsckpt"), NEW)
 
 
+@pytest.mark.slow
 def test_with_no_extension_numpy_reads_and_writes_the_same(path, base):
     tc.save(NEW, path, base=base)
     code = """
@@ -375,6 +377,7 @@ def test_with_no_extension_numpy_reads_and_writes_the_same(path, base):
     )
 
 
+@pytest.mark.slow
 def test_a_real_fine_tune_against_the_hub(tmp_path):
     expected, _ = hub_weights(SMOLLM), hub_weights("HuggingFaceTB/SmolLM2-135M")
     report = tc.convert(expected, tmp_path / "delta", base="hf://HuggingFaceTB/SmolLM2-135M")
@@ -385,6 +388,7 @@ def test_a_real_fine_tune_against_the_hub(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_installing_with_no_compiler(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "project/src", ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):

@@ -41,6 +41,7 @@ def test_released_files_never_change(name):
 
 
 @pytest.mark.parametrize("case", CASES["valid"], ids=lambda case: case["file"])
+@pytest.mark.slow
 def test_a_valid_file(case):
     with tc.open(FOLDER / case["file"]) as checkpoint:
         found = [

@@ -147,6 +147,7 @@ def test_cuda_tensors(path):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_data_loaders_workers_read_lazily(tmp_path, start):
     tc.save({"rows": np.arange(400_000.0).reshape(100, -1)}, tmp_path / "x.tsckpt")
     code = """

@@ -225,6 +225,7 @@ def test_a_base_that_comes_whole_is_fetched_once_by_the_caller(monkeypatch):
     assert threads == [threading.current_thread()]
 
 
+@pytest.mark.slow
 def test_a_jax_save_leaves_no_copy_on_the_host(tmp_path):
     code = """
         import sys, tracemalloc, jax, numpy as np, tensorstore_ckpt as tc

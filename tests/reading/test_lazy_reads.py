@@ -20,6 +20,7 @@ from support import assert_same, damage_chunk, random_bits, run_python, strategi
 
 
 @given(data=st.data(), shape=hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=7))
+@pytest.mark.slow
 def test_an_index_answers_as_numpy_does(path, data, shape):
     array = random_bits(data.draw(st.sampled_from([np.float64, ml_dtypes.bfloat16, ml_dtypes.float6_e2m3fn])), shape)
     chunks = [data.draw(st.integers(2, 4)) for _ in shape]
@@ -110,6 +111,7 @@ def test_stream_selects_and_lets_go_of_what_it_yielded(path):
     assert [name for name, _ in stream] == ["b.w"]
 
 
+@pytest.mark.slow
 def test_many_threads_share_one_checkpoint(path):
     state = {str(number): weights((200, 300), seed=number) for number in range(40)}
     tc.save(state, path, chunk_size=50_000)
@@ -119,6 +121,7 @@ def test_many_threads_share_one_checkpoint(path):
             assert_same(found, state[name][7:150])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_survives_fork(path):
     tc.save({"x": np.arange(1_000_000.0)}, path)
     code = """
@@ -151,6 +154,7 @@ def test_a_pickle_never_opens_another_version(path):
         pickle.loads(data)
 
 
+@pytest.mark.slow
 def test_closing_releases_every_descriptor(path):
     tc.save({"x": weights(1000)}, path, codec="none")
     gc.collect()
@@ -171,6 +175,7 @@ def _is_mapped(array):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.slow
 def test_maps_are_aligned_private_and_outlive_the_file(container, path):
     state = {"odd": np.arange(301, dtype="u1"), "small": weights(99), "large": weights((600, 600)), "none": np.ones(0)}
     tc.save(state, path, codec="none")
@@ -204,6 +209,7 @@ def test_a_map_checks_the_data_on_request(path):
         tc.open(path)["x"].mmap(verify=True)
 
 
+@pytest.mark.slow
 def test_more_maps_than_descriptors(path):
     tc.save({str(number): np.full(9, number) for number in range(200)}, path, codec="none")
     code = """

@@ -144,6 +144,7 @@ def test_damage_and_misuse(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_it_holds_no_second_copy_of_the_model(tmp_path):
     script = """
         import pathlib, sys, torch, tensorstore_ckpt as tc

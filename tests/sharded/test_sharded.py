@@ -60,13 +60,18 @@ def sharded(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each stored chunk is decoded."""
-    counts, decode = Counter(), StoredArray._decode_chunk
+    counts, decode, read = Counter(), StoredArray._decode_chunk, StoredArray._read_neighbours
 
     def counting(array, index, out):
         counts[array._name, index] += 1
         decode(array, index, out)
 
+    def counting_several(array, indexes):
+        counts.update((array._name, index) for index in indexes)
+        return read(array, indexes)
+
     monkeypatch.setattr(StoredArray, "_decode_chunk", counting)
+    monkeypatch.setattr(StoredArray, "_read_neighbours", counting_several)
     return counts
 
 

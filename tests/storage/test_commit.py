@@ -40,6 +40,7 @@ def assert_only(path, state):
 
 
 @pytest.mark.parametrize("call", ["write writev", "fsync"])
+@pytest.mark.slow
 def test_a_failure_of_each_system_call_in_turn(path, monkeypatch, new_threads, call):
     for failing in itertools.count():
         tc.save(OLD, path)
@@ -100,6 +101,7 @@ def test_everything_is_flushed_before_it_is_published(path, monkeypatch):
     assert set(flushed) == {(found.stat().st_ino, False) for found in (path, *path.rglob("*"))}
 
 
+@pytest.mark.slow
 def test_a_real_limit_on_file_size(path):
     tc.save(OLD, path)
     limit = "    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
@@ -114,6 +116,7 @@ def test_a_really_full_device():
         tc.save(NEW, full)
 
 
+@pytest.mark.slow
 def test_a_denied_write(path):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, path.name)
@@ -126,6 +129,7 @@ def test_a_denied_write(path):
         assert_only(path, OLD)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stays_a_keyboard_interrupt(path):
     tc.save(OLD, path)
     interrupt = "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -136,6 +140,7 @@ def test_ctrl_c_stays_a_keyboard_interrupt(path):
     assert_only(path, OLD)
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_checkpoint_and_a_temporary_beside_it(path):
     tc.save(OLD, path)
     kill = "    options['progress'] = lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL)"
@@ -299,6 +304,7 @@ def test_another_writer_swaps_the_directory_while_it_is_checked(tmp_path, monkey
 
 
 @pytest.mark.parametrize("most", [1, 40, 100_000, 300_001])
+@pytest.mark.slow
 def test_a_write_that_takes_only_a_part_goes_on(path, monkeypatch, most):
     state = {"w": np.random.default_rng(0).standard_normal(4_000_000, np.float32)}
     monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:most]))

@@ -104,6 +104,7 @@ def test_a_large_file_streams_in_parts(s3, proxy):
 
 
 @pytest.mark.parametrize("failing", ["partNumber=1", "partNumber=8", "the commit", "the caller"])
+@pytest.mark.slow
 def test_a_failed_upload_is_aborted_and_leaves_the_old_object(s3, proxy, failing):
     tc.save(STATE, f"{s3.url}/x")
 
@@ -148,6 +149,7 @@ def test_a_reader_of_a_replaced_object(s3):
             checkpoint["a"][0]
 
 
+@pytest.mark.slow
 def test_a_listing_of_several_pages(s3, proxy):
     folder = addresses.resolve(f"{s3.url}/run", s3.options)
     names = [f"{number:04}" for number in range(1001)]

@@ -103,6 +103,7 @@ def test_a_server_that_ignores_ranges(web, url, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["short", "stall", 500, 503, 429])
+@pytest.mark.slow
 def test_a_passing_fault_is_retried(web, url, fault):
     count = itertools.count()
     web.fault = lambda request: fault if next(count) in (0, 2) else None
@@ -111,6 +112,7 @@ def test_a_passing_fault_is_retried(web, url, fault):
 
 
 @pytest.mark.parametrize("fault", ["short", "stall", "wrong range", 500])
+@pytest.mark.slow
 def test_a_lasting_fault_is_an_error_after_few_tries(web, url, fault):
     with tc.open(url, storage_options=impatient(fault)) as checkpoint:
         web.seen, web.fault = [], lambda request: fault
@@ -211,6 +213,7 @@ def test_a_forked_child_is_refused_and_harms_nobody(url):
     assert run_python(code, url).endswith("the method 'spawn' or 'forkserver'.\n(1000, 1000)\n")
 
 
+@pytest.mark.slow
 def test_the_hub_is_read_by_range(web, tmp_path):
     commit = "c" * 40
     folder = web.folder / "owner/model/resolve" / commit

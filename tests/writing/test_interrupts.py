@@ -53,6 +53,7 @@ def _wait_until_asleep(pid):
 
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("who", ["save_async", "manager", "child"])
+@pytest.mark.slow
 def test_ctrl_c_at_exit_keeps_the_save_and_a_second_gives_it_up(tmp_path, who, presses):
     command, pipe = [sys.executable, "-c", textwrap.dedent(_EXITING), who], subprocess.PIPE
     with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
@@ -85,6 +86,7 @@ def test_a_programs_own_handler_cannot_lose_a_save_at_exit_in_silence(tmp_path):
     assert not list(tmp_path.glob("*.tsckpt"))
 
 
+@pytest.mark.slow
 def test_real_signals_that_save_or_interrupt_never_hang(tmp_path):
     """These also land inside `threading`, where the campaign of lines does not look."""
     script = """

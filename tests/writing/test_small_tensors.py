@@ -39,6 +39,7 @@ def _contents(path):
 
 
 @pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.slow
 def test_a_run_writes_the_same_bytes(path, codec, monkeypatch):
     if codec == "none":
         monkeypatch.setattr("tensorstore_ckpt.containers.zip_records.ZIP64_SIZE", 20_000)

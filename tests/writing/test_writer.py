@@ -59,6 +59,7 @@ def _interrupted(writer):
 
 
 @pytest.mark.parametrize("ending", [_interrupted, tc.Writer.abort, None])
+@pytest.mark.slow
 def test_only_a_clean_exit_commits(path, ending):
     tc.save({"old": 1}, path)
     writer = tc.Writer(path)
@@ -82,6 +83,7 @@ def test_a_swallowed_failure_cannot_be_committed(path):
     assert os.listdir(path.parent) == []
 
 
+@pytest.mark.slow
 def test_a_forked_child_leaves_the_write_alone(path):
     code = """
         import os, sys, numpy as np, tensorstore_ckpt as tc

@@ -27,7 +27,7 @@ from support.runs import visible_files
 from support.writers import children, descriptors, forbid_the_thread, large_state, status, wait_for_end, wait_until
 from tools.gloo_ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 
 @pytest.fixture
