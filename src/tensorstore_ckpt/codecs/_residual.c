@@ -129,7 +129,8 @@ static void take_places(uint32_t *restrict cursors, const uint8_t *restrict keys
     size_t i = 0;
     for (; i + 8 <= n; i += 8) {
         uint64_t word = load_word(keys + i);
-        _Pragma("GCC unroll 8") for (size_t lane = 0; lane < 8; lane++) places[i + lane] = cursors[word >> 8 * lane & 255]++;
+        _Pragma("GCC unroll 8") for (size_t lane = 0; lane < 8; lane++)
+            places[i + lane] = cursors[word >> 8 * lane & 255]++;
     }
     for (; i < n; i++) places[i] = cursors[keys[i]]++;
 }
@@ -168,7 +169,7 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
         }                                                                                                              \
     }                                                                                                                  \
                                                                                                                        \
-    /* With `flip` set to all but the sign and the shifted-out bits, floats sort as signed integers. Its own inverse. */ \
+    /* With `flip` set to all but the sign and the shifted-out bits, floats sort as integers. Its own inverse. */      \
     static inline uint##BITS##_t ordered_##BITS(uint##BITS##_t value, uint##BITS##_t flip) {                           \
         return value ^ ((uint##BITS##_t)((int##BITS##_t)value >> (BITS - 1)) & flip);                                  \
     }                                                                                                                  \
@@ -208,7 +209,8 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
             for (size_t i = 0; i < n; i++) {                                                                           \
                 int##BITS##_t step =                                                                                   \
                     (int##BITS##_t)(ordered_##BITS(values[first + i], flip) - ordered_##BITS(base[first + i], flip));  \
-                zigzag[i] = (uint##BITS##_t)((uint##BITS##_t)(step >> shift) << 1) ^ (uint##BITS##_t)(step >> (BITS - 1)); \
+                zigzag[i] =                                                                                            \
+                    (uint##BITS##_t)((uint##BITS##_t)(step >> shift) << 1) ^ (uint##BITS##_t)(step >> (BITS - 1));     \
             }                                                                                                          \
             uint32_t places[BLOCK];                                                                                    \
             keys_##BITS(e, base + first, keys, n);                                                                     \
@@ -255,7 +257,8 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
             if (entry[0] <= previous || count == 0 || count > e.count - total) return 0;                               \
             const size_t n = count, room = plane_room(n);                                                              \
             for (size_t byte = 0; byte < BITS / 8; byte++)                                                             \
-                if (entry[5 + byte] > MAX_DEPTH || !get_sparse(&in, planes + byte * room, n, entry[5 + byte], scratch)) \
+                if (entry[5 + byte] > MAX_DEPTH ||                                                                     \
+                    !get_sparse(&in, planes + byte * room, n, entry[5 + byte], scratch))                               \
                     return 0;                                                                                          \
             uint8_t *restrict group = (uint8_t *)(sorted + total);                                                     \
             for (size_t i = 0; i < n; i++)                                                                             \
@@ -276,7 +279,8 @@ static size_t bitmap_room(size_t count) { return count / 7 + SLACK; }
             uint8_t keys[BLOCK];                                                                                       \
             uint64_t gaps[BLOCK / 64] __attribute__((unused));                                                         \
             keys_##BITS(e, base + first, keys, n);                                                                     \
-            size_t left = IF_WIDE(BITS / 8, gather_common(BITS / 8, common, keys, zigzag, n, cursors, sorted, gaps), n); \
+            size_t left =                                                                                              \
+                IF_WIDE(BITS / 8, gather_common(BITS / 8, common, keys, zigzag, n, cursors, sorted, gaps), n);         \
             uint##BITS##_t *taken = left < n ? rare : zigzag;                                                          \
             for (size_t i = 0; i < left; i++) taken[i] = sorted[cursors[keys[i]]++];                                   \
             if (left < n) IF_WIDE(BITS / 8, fill_gaps(BITS / 8, zigzag, n, gaps, rare), (void)0);                      \
@@ -324,7 +328,8 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     Elements e;
     PyObject *result = NULL;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "y*y*w*iii", &values, &base, &content, &e.width, &e.mantissa_bits, &e.exponent_bits))
+    if (!PyArg_ParseTuple(arguments, "y*y*w*iii", &values, &base, &content, &e.width, &e.mantissa_bits,
+                          &e.exponent_bits))
         return NULL;
     if (content.len < values.len + MAX_HEADER) {
         PyErr_SetString(PyExc_TypeError, "the output is too small");
@@ -356,7 +361,8 @@ static PyObject *decode(PyObject *module, PyObject *arguments) {
     Elements e;
     PyObject *result = NULL;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "y*y*w*iii", &content, &base, &values, &e.width, &e.mantissa_bits, &e.exponent_bits))
+    if (!PyArg_ParseTuple(arguments, "y*y*w*iii", &content, &base, &values, &e.width, &e.mantissa_bits,
+                          &e.exponent_bits))
         return NULL;
     if (describe(&e, &values, &base)) {
         uint8_t *memory = malloc((e.count + BLOCK + plane_room(e.count)) * (size_t)e.width + bitmap_room(e.count));

@@ -74,7 +74,8 @@ AVX512 INLINE Words *join_codes(Lanes32 codes, Lanes32 lengths, Words *next) {
         *next = fours_of(_mm512_extracti64x4_epi64((__m512i)codes, 1), _mm512_extracti64x4_epi64((__m512i)ends, 1));
     } else {
         Lanes64 fours = (Lanes64)JOIN_FOUR(codes, ends), first = (Lanes64)ends >> 24 & 255;
-        *next = (Words){(__m512i)((fours & UINT32_MAX) | fours >> 32 << first), (__m512i)(first + ((Lanes64)ends >> 56))};
+        *next = (Words){(__m512i)((fours & UINT32_MAX) | fours >> 32 << first),
+                        (__m512i)(first + ((Lanes64)ends >> 56))};
     }
     return next + 1;
 }

@@ -122,7 +122,7 @@ static PyMethodDef methods[] = {
     {"room", room, METH_O, "room(length): the size of `out` that encoding so many bytes needs."},
     {"survey", survey, METH_VARARGS, "survey(data, itemsize): the kind of each plane, as bytes."},
     {"encode_blosc", encode_blosc, METH_VARARGS, "encode_blosc(data, out, itemsize): the size, or 0 to decline."},
-    {"encode_zstd", encode_zstd, METH_VARARGS, "encode_zstd(data, out, sizes): a frame for each piece. Their size, or 0."},
+    {"encode_zstd", encode_zstd, METH_VARARGS, "encode_zstd(data, out, sizes): the size of all the frames, or 0."},
     {"decode_blosc", decode_blosc, METH_VARARGS, "decode_blosc(frame, out, nbytes): fills `out` with the first of "
                                                  "the frame's `nbytes` bytes, or returns False to decline."},
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
