@@ -7,7 +7,8 @@ import random
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def judge(specimen: Specimen) -> str:
         require(list(checkpoint) == list(tensors), f"it opens with the tensors {list(checkpoint)}")
         lost = {name for name, values in tensors.items() if not _reads(checkpoint, name, values)}
     require(set(named) - {None} == lost, f"{sorted(lost)} do not read, but verify names {named}")
-    for load in (tc.load, load_in_batches):
+    for load in (tc.load, load_in_batches, _load_in_stretches):
         try:
             require(bits(load(path)) == bits(wanted) and not lost, f"{load.__name__} returns wrong values")
         except tc.CheckpointError:
@@ -112,6 +113,12 @@ def judge(specimen: Specimen) -> str:
     whole = {name: value for name, value in wanted.items() if name not in lost}
     require(bits(tc.loads(rescued.getvalue())) == bits(whole), "the rescue has other tensors than the whole ones")
     return "named and rescued"
+
+
+def _load_in_stretches(path: Path) -> Any:
+    """As a large checkpoint is read. A specimen is so small that each of its jobs would have one chunk."""
+    with mock.patch("tensorstore_ckpt.reading.engine.stretch_length", return_value=4):
+        return tc.load(path)
 
 
 def _reads(checkpoint: tc.Checkpoint, name: str, values: np.ndarray) -> bool:
