@@ -68,9 +68,9 @@ class StoredArray(ChunkedArray):
         """The bytes of these chunks, if they lie together and are sound."""
         entry, locate = self._entry, self._container.locate
         rows = self._table.span(entry.first_row + indexes.start, entry.first_row + indexes.stop)
-        (file, first), (_, last) = locate(entry, indexes.start, rows[0]), locate(entry, indexes[-1], rows[-1])
+        (file, first), (last_file, last) = locate(entry, indexes.start, rows[0]), locate(entry, indexes[-1], rows[-1])
         first, last = first + rows[0].offset, last + rows[-1].offset + rows[-1].length
-        if not 0 < last - first <= len(rows) * self._longest_chunk:
+        if last_file is not file or not 0 < last - first <= len(rows) * self._longest_chunk:
             return None
         data, stored = file.view(first, last - first), []
         for index, row in zip(indexes, rows, strict=True):
