@@ -199,6 +199,13 @@ def test_the_bytes_do_not_depend_on_the_cpu(shape, length, seed):
     assert len(frames) == 1
 
 
+@given(shape=shapes, sizes=st.lists(lengths, min_size=2, max_size=5), seed=seeds)
+def test_pieces_in_one_call_are_their_frames_end_to_end(native, shape, sizes, seed):
+    data = elements([shape], sum(sizes), seed)
+    frames = [bytes(zstd.compress_huffman(piece)) for piece in np.split(data, np.cumsum(sizes[:-1]))]
+    assert bytes(zstd.compress_huffman(data, sizes)) == b"".join(frames)
+
+
 @pytest.mark.parametrize("types", [["bfloat16"], ["f2"], ["f4"], ["bfloat16", "f4"], ["f2", "f4"]], ids=str)
 def test_weights_need_no_library_and_are_no_larger(native, types):
     values = weights(250_000, types[0]).astype(types[-1])
