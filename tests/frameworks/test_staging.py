@@ -203,6 +203,18 @@ def test_small_tensors_travel_together(bus, tmp_path):
     assert 3 <= len(bus.crossings) <= 5
 
 
+def test_a_subclass_is_filled_whatever_its_indexing_gives(device, tmp_path):
+    class Copying(torch.Tensor):
+        def __getitem__(self, index):
+            return super().__getitem__(index).clone()
+
+    live = torch.zeros(3, device=device).as_subclass(Copying)
+    with tc.CheckpointManager(tmp_path) as run:
+        run.save(1, {"w": torch.arange(3.0)})
+        run.load(into={"w": live})
+    assert live.tolist() == [0, 1, 2]
+
+
 def test_a_failed_copy_fails_the_save(bus, monkeypatch, tmp_path):
     def enqueue(target, source):
         raise RuntimeError("CUDA error: an illegal memory access")

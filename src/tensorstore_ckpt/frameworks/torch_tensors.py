@@ -31,6 +31,12 @@ _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16
 _PLAIN = Kind("torch")
 
 
+def _plain(value: Any) -> Any:
+    """The same memory, with no autograd and none of a subclass's own ways to index or copy."""
+    tensor = value.detach()
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
 def _carrier(tensor: Any, dtype: DType) -> NDArray:
     values: NDArray = tensor.view(_SAME_WIDTH[dtype.itemsize]).numpy()
     return values.view(dtype.carrier)
@@ -96,9 +102,7 @@ class TorchFramework(Framework):
 
     def capture(self, value: Any) -> TensorData:
         _check_savable(value)
-        tensor = value.detach()
-        if type(tensor) is not torch.Tensor:
-            tensor = tensor.as_subclass(torch.Tensor)
+        tensor = _plain(value)
         dtype, shape = _FROM_TORCH[tensor.dtype], tuple(tensor.shape)
         if tensor.is_sparse:
             arrays = (_array(tensor._indices(), DTYPES["int64"]), _array(tensor._values(), dtype))
@@ -172,7 +176,7 @@ class TorchFramework(Framework):
     def writable(self, tensor: Any) -> Destination | None:
         if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS:
             return None
-        return _memory(tensor.detach(), _FROM_TORCH[tensor.dtype])
+        return _memory(_plain(tensor), _FROM_TORCH[tensor.dtype])
 
     def footprint(self, tensor: Any) -> NDArray | None:
         if tensor.is_sparse or not tensor.numel() or tensor.device.type not in ("cpu", "cuda"):
