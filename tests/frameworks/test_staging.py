@@ -215,6 +215,18 @@ def test_a_subclass_is_filled_whatever_its_indexing_gives(device, tmp_path):
     assert live.tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("lacking", ["device", "pinned"])
+def test_values_cross_with_no_memory_to_spare(bus, monkeypatch, lacking):
+    def refuse(*arguments, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    state = mixed_state("cpu")
+    monkeypatch.setattr(*((torch, "empty_like") if lacking == "device" else (bus, "pinned")), refuse)
+    loaded = tc.loads(tc.dumps(state), device="cpu")
+    monkeypatch.undo()
+    assert_same(loaded, state)
+
+
 def test_a_failed_copy_fails_the_save(bus, monkeypatch, tmp_path):
     def enqueue(target, source):
         raise RuntimeError("CUDA error: an illegal memory access")

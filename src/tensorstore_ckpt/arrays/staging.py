@@ -6,6 +6,7 @@ slots, and the copies of some threads overlap the coding and the I/O of the othe
 
 from __future__ import annotations
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -69,10 +70,11 @@ class Bus(ABC):
             self._free_slots.append(slot)
 
     def _take_slot(self) -> NDArray:
-        try:
+        with contextlib.suppress(IndexError):
             return self._free_slots.pop()
-        except IndexError:
+        with contextlib.suppress(RuntimeError):  # Pinned memory can run out, and ordinary memory is only slower.
             return self.pinned(SLOT_BYTES)
+        return np.empty(SLOT_BYTES, np.uint8)
 
 
 class Batch:

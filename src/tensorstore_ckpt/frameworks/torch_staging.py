@@ -47,8 +47,11 @@ class CudaBus(Bus):
         # In inference mode both kinds of tensor can be written, and nothing is recorded for autograd.
         with torch.inference_mode(), self.side_stream({parcel.array.ready for parcel in parcels}):
             boxes, outside = [array.tensor[box] for array, box, _ in parcels], torch.from_numpy(host)
-            # Several boxes cross as one block, which is packed or unpacked on the device.
-            block = outside if len(boxes) == 1 else torch.empty_like(outside, device=self.device)
+            # Several boxes cross as one block, which is packed or unpacked on the device if that has room.
+            block = outside
+            if len(boxes) > 1:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    block = torch.empty_like(outside, device=self.device)
             copies = [
                 (block[offset : offset + box.nbytes].view(box.dtype).view(box.shape), box)
                 for box, offset in zip(boxes, offsets, strict=True)
