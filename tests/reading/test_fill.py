@@ -1,6 +1,8 @@
 """The calls that fill live tensors agree with each other, and with a module's own `load_state_dict`."""
 
 import copy
+import cProfile
+import pstats
 import warnings
 
 import accelerate
@@ -455,3 +457,17 @@ def test_missing_names_in_a_wrapped_layer_are_those_of_its_state_dict():
     assert tc.check_fit(model, tc.dumps({"other": INPUT})).missing == ("0.weight", "0.bias")
     with pytest.raises(tc.UsageError, match="Nothing in"):
         tc.load_into(model, tc.dumps({"other": INPUT}), strict=False)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_long_list_is_captured_and_filled_with_no_call_for_each_value(kind, tmp_path):
+    saved, own = kind(range(50_000)), kind([0.5] * 40_000)
+    live = {"w": np.zeros(3), "log": {"losses": own}}
+    with tc.CheckpointManager(tmp_path) as run:
+        run.save(1, {"w": np.ones(3), "log": {"losses": saved}})
+        with cProfile.Profile() as profile:
+            captured = tc.capture(log={"losses": saved}, global_rng=False)
+            run.load(into=live)
+    assert captured == {"log": {"losses": saved}} == {"log": live["log"]}
+    assert (live["log"]["losses"] is own) == (kind is list)
+    assert pstats.Stats(profile).total_calls < 40_000

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import UnsupportedError, UsageError, suggestion, warn
-from ..format.tree import Keys, children, leaves, location, map_tree, tensor_name
+from ..format.tree import Keys, children, is_scalar_list, leaves, location, map_tree, tensor_name
 from ..frameworks.registry import framework_of
 from ..reading.fill import UNCHANGED, Fill, FillPlan, conflict
 from ..reading.fill_module import ModuleFill
@@ -33,7 +33,8 @@ def _is_stateful(value: Any) -> bool:
 
 def stateful_objects(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """The objects with a state, also inside lists and dicts."""
-    return (part for part in leaves(value, _is_stateful, keys) if _is_stateful(part[1]))
+    parts = leaves(value, lambda node: is_scalar_list(node) or _is_stateful(node), keys)
+    return (part for part in parts if _is_stateful(part[1]))
 
 
 def other_values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

@@ -19,6 +19,7 @@ from ..format.tree import (
     children,
     is_dataclass_instance,
     is_namespace,
+    is_scalar_list,
     leaves,
     location,
     rebuild,
@@ -181,7 +182,7 @@ class TreeFill:
 
 def _refuse_stateful(template: Any) -> None:
     """Such an object would be replaced by its saved state, and itself stay as it is."""
-    for keys, value in leaves(template):
+    for keys, value in leaves(template, is_scalar_list):
         if any(hasattr(value, name) for name in _STATE_ATTRIBUTES):
             raise UsageError(
                 f"{location('state', keys)} is a {type(value).__name__}, which cannot be filled in place. {UNCHANGED} "
@@ -190,7 +191,7 @@ def _refuse_stateful(template: Any) -> None:
 
 
 def _tensors(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(tree) if framework_of(leaf)]
+    return [leaf for _, leaf in leaves(tree, is_scalar_list) if framework_of(leaf)]
 
 
 def _claim(keys: Keys, key: Any) -> bytes:
