@@ -60,18 +60,13 @@ def sharded(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each stored chunk is decoded."""
-    counts, decode, read = Counter(), StoredArray._decode_chunk, StoredArray._read_neighbours
+    counts, read = Counter(), StoredArray._read_stored
 
-    def counting(array, index, out):
+    def counting(array, index, *rest):
         counts[array._name, index] += 1
-        decode(array, index, out)
+        return read(array, index, *rest)
 
-    def counting_several(array, indexes):
-        counts.update((array._name, index) for index in indexes)
-        return read(array, indexes)
-
-    monkeypatch.setattr(StoredArray, "_decode_chunk", counting)
-    monkeypatch.setattr(StoredArray, "_read_neighbours", counting_several)
+    monkeypatch.setattr(StoredArray, "_read_stored", counting)
     return counts
 
 

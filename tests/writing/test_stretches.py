@@ -52,6 +52,7 @@ def decoded(monkeypatch):
 
     def counting(codec, chunks, *rest):
         decode(codec, chunks, *rest)
+        chunks = list(chunks)
         counts.append(len(chunks))
 
     monkeypatch.setattr(stored, "decode_stretch", counting)

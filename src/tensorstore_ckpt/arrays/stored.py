@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..codecs.chunk import decode_chunk, decode_stretch
 from ..containers.base import ArrayEntry, ContainerReader
 from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, CorruptError, damaged, naming_tensor
-from ..format.checksums import Bytes, crc32c, digest
+from ..format.checksums import crc32c, digest
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, box_shape, flat_span
 from ..format.table import WHOLE, Row
@@ -56,30 +57,15 @@ class StoredArray(ChunkedArray):
             yield Extent(file, start + row.offset, start + row.offset + row.length)
 
     def read_stretch(self, indexes: range, box: Box, out: NDArray) -> None:
+        """Each chunk is a read of its own. One read for all measures slower, as it overflows the CPU's cache."""
         if len(indexes) > 1 and self.layout.placement in ("chunks", "shards") and out.flags.c_contiguous:
-            try:
-                if stored := self._read_neighbours(indexes):
+            first = self._entry.first_row
+            with contextlib.suppress(CheckpointError, ValueError):  # Chunk by chunk it is met again, and named.
+                rows = self._table.span(first + indexes.start, first + indexes.stop)
+                if {row.kind for row in rows} == {WHOLE}:
+                    stored = map(self._read_stored, indexes, rows)
                     return decode_stretch(self.layout.codec, stored, out, self.grid.chunks)
-            except (CheckpointError, ValueError):
-                pass  # Chunk by chunk it is met again, and named.
         super().read_stretch(indexes, box, out)
-
-    def _read_neighbours(self, indexes: range) -> list[Bytes] | None:
-        """The bytes of these chunks, if they lie together and are sound."""
-        entry, locate = self._entry, self._container.locate
-        rows = self._table.span(entry.first_row + indexes.start, entry.first_row + indexes.stop)
-        (file, first), (last_file, last) = locate(entry, indexes.start, rows[0]), locate(entry, indexes[-1], rows[-1])
-        first, last = first + rows[0].offset, last + rows[-1].offset + rows[-1].length
-        if last_file is not file or not 0 < last - first <= len(rows) * self._longest_chunk:
-            return None
-        data, stored = file.view(first, last - first), []
-        for index, row in zip(indexes, rows, strict=True):
-            (own_file, start), (offset, length, crc, kind, _, _) = locate(entry, index, row), row
-            chunk = data[(start := start + offset - first) : start + length]
-            if own_file is not file or start < 0 or kind != WHOLE or len(chunk) != length or crc32c(chunk) != crc:
-                return None
-            stored.append(chunk)
-        return stored
 
     def _decode_chunk(self, index: int, out: NDArray) -> None:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -126,7 +126,7 @@ def decode_chunk(codec: CodecName, stored: Bytes, out: NDArray, chunks: Shape) -
         out[...] = padded[whole_box(out.shape)]
 
 
-def decode_stretch(codec: CodecName, stored: Sequence[Bytes], out: NDArray, chunks: Shape) -> None:
+def decode_stretch(codec: CodecName, stored: Iterable[Bytes], out: NDArray, chunks: Shape) -> None:
     """`decode_chunk` for the chunks of a stretch of more than one."""
     data, decode, count = as_bytes(out), CODECS[codec].decode, math.prod(chunks)
     start, step = 0, count * out.itemsize
