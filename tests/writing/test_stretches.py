@@ -51,8 +51,7 @@ def decoded(monkeypatch):
     counts, decode = [], stored.decode_stretch
 
     def counting(codec, chunks, *rest):
-        decode(codec, chunks, *rest)
-        chunks = list(chunks)
+        decode(codec, chunks := list(chunks), *rest)
         counts.append(len(chunks))
 
     monkeypatch.setattr(stored, "decode_stretch", counting)
