@@ -297,9 +297,21 @@ def test_the_extension_checks_its_arguments(native):
         (native.survey, eight, 5),
         (native.decode_blosc, room, eight, 7),
         (native.decode_zstd, room, b"read-only"),
+        (native.copy, eight, room),
+        (native.copy, room, eight),
     ):
         with pytest.raises(TypeError):
             function(*arguments)
+
+
+@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 127, 128, 4099])
+def test_a_copy_at_any_alignment_writes_its_bytes_and_no_others(native, length):
+    data = symbols("noise", length + 3)[3:]
+    for start in range(65):
+        found, expected = np.full((2, length + 130), 0xAA, "u1")
+        native.copy(data, found[start : start + length])
+        expected[start : start + length] = data
+        assert found.tobytes() == expected.tobytes()
 
 
 def test_weights_are_saved_and_loaded_without_importing_a_codec_library():

@@ -67,6 +67,20 @@ def test_it_writes_what_save_writes(tmp_path):
     assert found["module"]._metadata == state["module"]._metadata
 
 
+def test_large_tensors_of_every_type_and_layout_are_copied_exactly(tmp_path):
+    matrix = weights((301, 302))
+    read_only = matrix.copy()
+    read_only.flags.writeable = False
+    state = {
+        "types": [random_bits(dtype, (301, 302)) for dtype in ALL_TYPES],
+        "layouts": [matrix.T, matrix[::2], matrix[::-1], matrix[1:], matrix.astype(">f4"), read_only],
+        "expanded": np.broadcast_to(matrix[0], matrix.shape),
+        "in several jobs": weights((3001, 1001)),
+    }
+    assert tc.save_async(state, tmp_path / "found").result().id == tc.save(state, tmp_path / "expected").id
+    assert_same(tc.load(tmp_path / "found"), tc.load(tmp_path / "expected"))
+
+
 def test_one_save_is_in_flight_so_each_file_has_its_own_values(tmp_path):
     values = np.zeros(1 << 20)
     for number in range(4):

@@ -14,6 +14,7 @@ from ..arrays.allocation import CACHE_LINE, SharedMemory, aligned_bytes
 from ..arrays.array import Array, MemoryArray
 from ..arrays.staging import DeviceArray, Transfers
 from ..arrays.tensor_data import TensorData
+from ..codecs.extension import copy_past_cache
 from ..forks import Process
 from ..format.dtypes import NDArray
 from ..format.grid import ceil_div, whole_box
@@ -121,4 +122,4 @@ def _split(copy: NDArray, values: NDArray) -> list[tuple[NDArray, NDArray]]:
 
 def _copy_all(pairs: list[tuple[NDArray, NDArray]]) -> None:
     for copy, values in pairs:
-        np.copyto(copy, values)
+        copy_past_cache(copy, values)

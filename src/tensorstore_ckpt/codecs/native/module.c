@@ -113,6 +113,16 @@ static PyObject *decode_zstd(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return release(&frames, &out, PyBool_FromLong(done && done == length && !in.length));
 }
 
+static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer data, out;
+    if (!PyArg_ParseTuple(arguments, "y*w*", &data, &out)) return NULL;
+    if (!require(data.len == out.len, "the sizes differ")) return release(&data, &out, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    copy_past_cache(input_of(&data), out.buf);
+    Py_END_ALLOW_THREADS
+    return release(&data, &out, Py_NewRef(Py_None));
+}
+
 static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
     long level = PyLong_AsLong(most);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
@@ -126,6 +136,7 @@ static PyMethodDef methods[] = {
     {"decode_blosc", decode_blosc, METH_VARARGS, "decode_blosc(frame, out, nbytes): fills `out` with the first of "
                                                  "the frame's `nbytes` bytes, or returns False to decline."},
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
+    {"copy", copy, METH_VARARGS, "copy(data, out): fills `out`, which lies apart from `data`, past the CPU's cache."},
     {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {NULL, NULL, 0, NULL},
 };
