@@ -2,8 +2,10 @@
 
 import io
 import itertools
+import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,6 +137,19 @@ def test_chunks_that_another_tool_has_moved(method, order, stretch):
         for name in ours.namelist()[::order]:
             archive.writestr(name, ours.read(name))
     assert_same(tc.loads(theirs.getvalue()), STATE)
+
+
+def test_a_deflated_shard_is_inflated_once_and_can_be_read_in_any_order(tmp_path, bytes_read):
+    state = {"noise": weights((1500, 1000)), "runs": np.arange(1_500_000, dtype="i4") // 1000}
+    tc.save(state, tmp_path / "x.zarr", chunk_size=64 << 10)
+    path = Path(shutil.make_archive(tmp_path / "x", "zip", tmp_path / "x.zarr"))
+    bytes_read.clear()
+    assert_same(tc.load(path, threads=1), state)
+    assert 0.9 < sum(bytes_read) / path.stat().st_size < 1.5
+    assert_same(tc.load(path, threads=4), state)
+    with tc.open(path) as checkpoint:
+        for row in np.random.default_rng(0).integers(1500, size=20):
+            assert_same(checkpoint["noise"][row : row + 40], state["noise"][row : row + 40])
 
 
 def test_a_stretch_that_crosses_shards_reads_nothing_twice(tmp_path, stretch, bytes_read, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +27,10 @@ _MOST_DEFLATE_GAINS = 1032
 _MOST_MANIFEST_GAINS = 100
 _SMALL_MANIFEST_BYTES = 4 << 20
 _STEP_BYTES = 256 << 10
+_LEAST_READ_BYTES = 4 << 10
 _RESUME_BYTES = 4 << 20
+# A read mostly starts where another ended, but reads of other threads come between them.
+_RECENT_READS = 32
 
 
 _zip_errors = partial(damage_errors, cause="it is not a valid ZIP archive")
@@ -112,25 +116,29 @@ class _DeflatedEntry(File):
         self._end = offset + packed_bytes
         # By position in the content: the position in the archive, and the state of the inflater there.
         self._resume = {0: (offset, zlib.decompressobj(-zlib.MAX_WBITS))}
+        self._recent_ends: deque[tuple[int, tuple[int, Any]]] = deque(maxlen=_RECENT_READS)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        position = max(known for known in list(self._resume) if known <= offset)
-        source, inflater = self._resume[position]
+        points = self._resume | dict(self._recent_ends.copy())
+        position = max(known for known in points if known <= offset)
+        source, inflater = points[position]
         inflater = inflater.copy()
         filled = 0
         while filled < len(out):
-            packed = self._archive.read(source, min(_STEP_BYTES, self._end - source))
+            step = min(_STEP_BYTES, offset + len(out) - position)
+            packed = self._archive.read(source, min(max(step, _LEAST_READ_BYTES), self._end - source))
             with _zip_errors(self.label):
-                data = inflater.decompress(packed.data, _STEP_BYTES)
+                data = inflater.decompress(packed.data, step)
             if not data and (inflater.eof or len(packed) == len(inflater.unconsumed_tail)):
                 raise cut_short(self.label, "a deflated entry ends early")
             source += len(packed) - len(inflater.unconsumed_tail)
-            wanted = data[offset + filled - position :][: len(out) - filled]
+            wanted = data[offset + filled - position :]
             out[filled : filled + len(wanted)] = wanted
             filled += len(wanted)
             if position // _RESUME_BYTES != (position + len(data)) // _RESUME_BYTES:
                 self._resume[position + len(data)] = (source, inflater.copy())
             position += len(data)
+        self._recent_ends.append((position, (source, inflater)))
         return filled
 
     def close(self) -> None:
