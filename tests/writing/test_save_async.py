@@ -12,6 +12,7 @@ import torch
 
 import tensorstore_ckpt as tc
 from support import ALL_TYPES, assert_same, random_bits, run_python, weights
+from support.extensions import load_extension
 from tensorstore_ckpt.state.snapshot import Buffers
 
 
@@ -79,6 +80,15 @@ def test_large_tensors_of_every_type_and_layout_are_copied_exactly(tmp_path):
     }
     assert tc.save_async(state, tmp_path / "found").result().id == tc.save(state, tmp_path / "expected").id
     assert_same(tc.load(tmp_path / "found"), tc.load(tmp_path / "expected"))
+
+
+@pytest.mark.parametrize("ones", [np.ones, torch.ones, jax.numpy.ones], ids=["numpy", "torch", "jax"])
+def test_a_large_tensor_is_copied_past_the_cache(monkeypatch, ones):
+    frames, sizes = load_extension("_frames"), []
+    copy = frames.copy
+    monkeypatch.setattr(frames, "copy", lambda data, out: (sizes.append(out.size), copy(data, out)))
+    Buffers().capture({"large": ones(100_000), "small": ones(100)}, threads=1)
+    assert sizes == [100_000]
 
 
 def test_one_save_is_in_flight_so_each_file_has_its_own_values(tmp_path):

@@ -49,7 +49,8 @@ def encode(function: Callable[..., int], data: Bytes, option: int | bytes, count
 
 def copy_past_cache(out: NDArray, values: NDArray) -> None:
     """`np.copyto` for a contiguous `out` that nothing reads soon. It takes a quarter less time."""
-    if frames and out.nbytes >= _SMALLEST_PAST_CACHE and values.flags.c_contiguous and values.dtype == out.dtype:
+    alike = values.flags.c_contiguous and (values.dtype, values.shape) == (out.dtype, out.shape)
+    if frames and alike and out.nbytes >= _SMALLEST_PAST_CACHE:
         frames.copy(values, out)
     else:
         np.copyto(out, values)

@@ -103,7 +103,8 @@ def _start_copies(arrays: list[Array], copies: list[NDArray], workers: Workers) 
         if isinstance(array, DeviceArray):
             yield from array.start_reading(whole_box(array.shape), copy, transfers)
         elif not isinstance(array, MemoryArray):
-            np.copyto(copy, array.values())  # On this thread, whose device and stream are those that the caller means.
+            # On this thread, whose device and stream are those that the caller means.
+            copy_past_cache(copy, array.values())
         else:
             for pair in _split(copy, array.carrier):
                 pairs.append(pair)

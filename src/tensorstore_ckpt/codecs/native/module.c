@@ -1,4 +1,5 @@
-/* The `_frames` extension: Blosc and zstd frames that need no more than Huffman coding, with the GIL released. */
+/* The `_frames` extension: Blosc and zstd frames that need no more than Huffman coding, and a copy that bypasses
+ * the cache. Each releases the GIL. */
 
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
