@@ -18,7 +18,7 @@ PACKAGE = Path(tc.__file__).parent
 LAYERS = [
     *("version", "errors", "caching", "forks", "parallel", "progress", "format", "codecs", "storage", "containers"),
     *("arrays", "frameworks", "state", "foreign", "lossy", "delta", "reading", "writing", "sharded"),
-    *("operations", "run", "integrations", "cli", "__init__", "__main__"),
+    *("operations", "run", "live", "integrations", "cli", "__init__", "__main__"),
 ]
 
 
@@ -75,8 +75,8 @@ def test_what_is_declared_is_what_is_imported():
     requirements = [*project["dependencies"], *(extra[0] for extra in project["optional-dependencies"].values())]
     declared = {re.match(r"\w+", requirement)[0] for requirement in requirements}
     imported = {name.split(".")[0] for file in PACKAGE.rglob("*.py") for name in _imported_packages(file)}
-    # zstd's home in Python 3.14, and protobuf, which onnx brings.
-    assert imported - sys.stdlib_module_names - {"compression", "google"} == declared
+    # zstd's home in Python 3.14, protobuf, which onnx brings, and vLLM, whose plugin only vLLM imports.
+    assert imported - sys.stdlib_module_names - {"compression", "google", "vllm"} == declared
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -23,6 +23,8 @@ from .version import __version__
 if _typing.TYPE_CHECKING:
     from .integrations.step_hook import StepHook
     from .integrations.training_state import capture, restore
+    from .live.follower import Follower
+    from .live.publisher import Publisher
     from .lossy.rules import Rule
     from .operations.apply import apply
     from .operations.convert import convert
@@ -55,8 +57,10 @@ __all__ = [
     "DiffReport",
     "Estimate",
     "FitReport",
+    "Follower",
     "NotFoundError",
     "PendingSave",
+    "Publisher",
     "ReplacedError",
     "Rule",
     "RunStatistics",
@@ -94,6 +98,8 @@ _HOMES = {
     "reading.load_into": ("check_fit", "load_into"),
     "integrations.step_hook": ("StepHook",),
     "integrations.training_state": ("capture", "restore"),
+    "live.follower": ("Follower",),
+    "live.publisher": ("Publisher",),
     "operations.apply": ("apply",),
     "operations.convert": ("convert",),
     "operations.diff": ("DiffReport", "diff"),

@@ -271,3 +271,22 @@ class Workers:
                 self._started.pop()
                 self.threads = max(1, len(self._started))
         return bool(self._started)
+
+
+def run_all(workers: Workers, jobs: Iterable[tuple[Callable[[], object], int]]) -> None:
+    """Run (job, nbytes) pairs that are too short to be worth a hand-over each."""
+
+    def run(batch: list[Callable[[], object]]) -> None:
+        for job in batch:
+            job()
+
+    def batches() -> Iterator[tuple[Callable[[], None], int]]:
+        batch, total = [], 0
+        for job, nbytes in jobs:
+            batch.append(job)
+            if (total := total + nbytes) >= STRETCH_BYTES:
+                yield functools.partial(run, batch), total
+                batch, total = [], 0
+        yield functools.partial(run, batch), total
+
+    deque(workers.map(batches()), maxlen=0)

@@ -188,7 +188,7 @@ def test_each_byte_crosses_once_through_a_few_slots(bus, tmp_path):
     tc.loads(delta, base=old, threads=8)
     assert bus.traffic() == (size, 0)
     tc.apply(delta, old, threads=8)  # It checks everything before it writes anything.
-    assert bus.traffic() == (2 * size, size)
+    assert bus.traffic() == (size, size)
     assert_same(old, new)
     assert len(bus.slots) <= 2 * 8
     assert bus.marking_threads == {threading.current_thread()}

@@ -8,7 +8,7 @@ import pytest
 import tensorstore_ckpt as tc
 from support import ROOT, assert_same
 from support.runs import visible_files
-from tensorstore_ckpt.run import step_writer
+from tensorstore_ckpt.run import step_files
 from tools.spec.runs import state_at
 
 
@@ -45,8 +45,8 @@ def test_it_resumes_under_its_own_policy(folder):
 
 
 def test_a_run_of_a_later_version_is_left_alone(folder, monkeypatch):
-    monkeypatch.setattr(step_writer, "RUN_VERSION", 2)
-    with tc.CheckpointManager(folder) as run:
+    with tc.CheckpointManager(folder) as run, monkeypatch.context() as patch:
+        patch.setattr(step_files, "RUN_VERSION", 2)
         run.save(8, state_at(8))
     for history in folder.glob("*.jsonl"):
         history.unlink()

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..format.dtypes import DType, NDArray
+from ..codecs import extension
+from ..format.dtypes import DType, NDArray, as_bytes
 from ..format.grid import Box, Grid
 from ..storage.files import Extent
 from .array import Array
@@ -43,12 +44,17 @@ class _CastArray(Array):
         self.grid = source.grid
         self.remote = source.remote
         self._source = source
+        self._to_bfloat16 = (source.dtype.name, dtype.name) == ("float32", "bfloat16")
 
     def extents(self, box: Box) -> Iterable[Extent]:
         return self._source.extents(box)
 
     def read_box(self, box: Box, out: NDArray) -> None:
-        values = self._source.values(box).view(self._source.dtype.numpy)
+        values = self._source.values(box)
+        if extension.frames and self._to_bfloat16 and out.flags.c_contiguous:
+            extension.frames.to_bfloat16(as_bytes(values), as_bytes(out))
+            return
+        values = values.view(self._source.dtype.numpy)
         if not has_infinity(self.dtype):  # As torch does; NumPy would give NaN.
             largest = largest_finite(self.dtype)
             values = convert(values, np.dtype(np.float64)).clip(-largest, largest)

@@ -56,6 +56,14 @@ class Bus(ABC):
     def copy(self, host: NDArray, parcels: Sequence[Parcel], offsets: Sequence[int], to_device: bool) -> None:
         """Wait until each parcel's array is `ready`, and copy between it and its offset in `host`. Any thread may."""
 
+    @abstractmethod
+    def add(self, array: DeviceArray, positions: NDArray, steps: NDArray) -> None:
+        """Add to the carriers at these distinct positions in C order. Nothing else crosses."""
+
+    @abstractmethod
+    def checksum(self, array: DeviceArray) -> int:
+        """Computed on the device: the sum of each row's carriers, weighted by the row's number."""
+
     def move(self, parcels: Sequence[Parcel], to_device: bool) -> None:
         *offsets, total = np.cumsum([0, *(parcel.nbytes for parcel in parcels)]).tolist()
         # A chunk that is larger than a slot goes through ordinary memory.

@@ -51,6 +51,11 @@ class StoredArray(ChunkedArray):
             self._table.load(self._entry.first_row + indexes[0], self._entry.first_row + indexes[-1])
         return (extent for index in indexes for extent in self._chunk_extents(index, self.row(index)))
 
+    def own_extents(self, index: int) -> Iterable[Extent]:
+        """Of one chunk and not its base, for one who goes through the whole checkpoint."""
+        self._table.load_all()
+        return StoredArray._chunk_extents(self, index, self.row(index))
+
     def _chunk_extents(self, index: int, row: Row) -> Iterable[Extent]:
         if 0 < row.length <= self._longest_chunk:
             file, start = self._container.locate(self._entry, index, row)

@@ -83,9 +83,19 @@ def type_before_casts(lossy: tuple[str, ...]) -> DType | None:
     return next((DTYPES.get(note.removeprefix(CAST_FROM)) for note in lossy if note.startswith(CAST_FROM)), None)
 
 
+def known_equal(first: TensorData, second: TensorData) -> bool:
+    """Whether two tensors are the same, or have the same digests. It reads no values."""
+    if first.identity is not None and first.identity == second.identity:
+        return True
+    one, other = first.arrays[0], second.arrays[0]
+    if first.kind.encoding or second.kind.encoding or (one.dtype, one.grid) != (other.dtype, other.grid):
+        return False
+    return all((found := one.digest(index)) and found == other.digest(index) for index in range(one.grid.count))
+
+
 def same_values(first: TensorData, second: TensorData) -> bool:
     """Whether two tensors are equal bit for bit. It stops at the first chunk that differs."""
-    if first.identity is not None and first.identity == second.identity:
+    if known_equal(first, second):
         return True
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False

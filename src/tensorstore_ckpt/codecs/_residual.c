@@ -1,10 +1,11 @@
-/* The `_residual` extension: native/residual.h for Python, with the GIL released. */
+/* The `_residual` extension: native/residual.h and native/sparse.h for Python, with the GIL released. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdlib.h>
 
 #include "native/residual.h"
+#include "native/sparse.h"
 
 int vectors;
 
@@ -107,6 +108,71 @@ static PyObject *count_changes(PyObject *Py_UNUSED(module), PyObject *arguments)
     return Py_BuildValue("nn", (Py_ssize_t)words, (Py_ssize_t)cells);
 }
 
+/* Releases the buffers, and returns `result`. */
+static PyObject *release(Py_buffer *buffers, size_t count, PyObject *result) {
+    for (size_t i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
+    return result;
+}
+
+static PyObject *refuse(PyObject *kind, const char *message) {
+    PyErr_SetString(kind, message);
+    return NULL;
+}
+
+static bool holds_words(const Py_buffer *buffer, Py_ssize_t width) {
+    return (width == 1 || width == 2 || width == 4 || width == 8) && buffer->len % width == 0;
+}
+
+/* Of the gaps, the steps and the wide steps. */
+static Changes changes_in(const Py_buffer *parts, Py_ssize_t width) {
+    return (Changes){parts[0].buf,         parts[1].buf,         parts[2].buf,
+                     (size_t)parts[0].len, (size_t)parts[1].len, (size_t)(parts[2].len / width)};
+}
+
+static PyObject *advance(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer given[5], *values = given, *base = given + 1, *parts = given + 2;
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(arguments, "y*w*w*w*w*n", values, base, parts, parts + 1, parts + 2, &width)) return NULL;
+    if (!holds_words(values, width) || base->len != values->len || parts[0].len < values->len / width ||
+        parts[1].len < values->len / width || parts[2].len < values->len)
+        return release(given, 5, refuse(PyExc_TypeError, "the buffers do not fit the words"));
+    Changes out = {parts[0].buf, parts[1].buf, parts[2].buf, 0, 0, 0};
+    size_t length = (size_t)values->len;
+    Py_BEGIN_ALLOW_THREADS
+    if (width == 1) out = advance_words(out, values->buf, base->buf, length, 1);
+    if (width == 2) out = advance_words(out, values->buf, base->buf, length, 2);
+    if (width == 4) out = advance_words(out, values->buf, base->buf, length, 4);
+    if (width == 8) out = advance_words(out, values->buf, base->buf, length, 8);
+    Py_END_ALLOW_THREADS
+    return release(given, 5,
+                   Py_BuildValue("nnn", (Py_ssize_t)out.gap_count, (Py_ssize_t)out.step_count, (Py_ssize_t)out.wide_count));
+}
+
+static PyObject *fits(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer parts[3];
+    Py_ssize_t count, width;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*nn", parts, parts + 1, parts + 2, &count, &width)) return NULL;
+    bool fit = count >= 0 && holds_words(parts + 2, width) && changes_fit(changes_in(parts, width), (size_t)count);
+    return release(parts, 3, PyBool_FromLong(fit));
+}
+
+static PyObject *patch(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer given[4], *values = given + 3;
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*n", given, given + 1, given + 2, values, &width)) return NULL;
+    bool fit = holds_words(given + 2, width);
+    Py_BEGIN_ALLOW_THREADS
+    if (fit && (fit = changes_fit(changes_in(given, width), (size_t)(values->len / width)))) {
+        Changes in = changes_in(given, width);
+        if (width == 1) patch_words(in, values->buf, 1);
+        if (width == 2) patch_words(in, values->buf, 2);
+        if (width == 4) patch_words(in, values->buf, 4);
+        if (width == 8) patch_words(in, values->buf, 8);
+    }
+    Py_END_ALLOW_THREADS
+    return release(given, 4, fit ? Py_NewRef(Py_None) : refuse(PyExc_ValueError, "the changes do not fit"));
+}
+
 static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
     long level = PyLong_AsLong(most);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
@@ -117,6 +183,9 @@ static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, "See residual_numpy.encode."},
     {"count_changes", count_changes, METH_VARARGS, "See residual_numpy.count_changes."},
     {"decode", decode, METH_VARARGS, "See residual_numpy.decode."},
+    {"advance", advance, METH_VARARGS, "See sparse_numpy.advance."},
+    {"fits", fits, METH_VARARGS, "See sparse_numpy.fits."},
+    {"patch", patch, METH_VARARGS, "See sparse_numpy.patch."},
     {NULL, NULL, 0, NULL},
 };
 

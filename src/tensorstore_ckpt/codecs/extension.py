@@ -13,10 +13,15 @@ from ..format.checksums import Bytes
 from ..format.dtypes import NDArray
 from ..format.grid import DEFAULT_CHUNK_BYTES
 
-try:
-    frames: ModuleType | None = importlib.import_module(f"{__package__}._frames")
-except ImportError:
-    frames = None
+
+def _built(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(f"{__package__}.{name}")
+    except ImportError:
+        return None
+
+
+frames, residuals = _built("_frames"), _built("_residual")
 
 # A smaller frame is copied, so that it does not keep a much larger buffer alive.
 _SMALLEST_VIEW = 64 << 10

@@ -6,23 +6,17 @@ exponent. Grouping the steps by the base's exponent gives each group a narrow di
 
 from __future__ import annotations
 
-import importlib
 import struct
-from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 
 from ..format.checksums import Bytes
 from ..format.dtypes import DType, NDArray, as_bytes
 from ..format.grid import ceil_div
-from . import residual_numpy, zstd
+from . import extension, residual_numpy, zstd
 
-try:
-    implementation: ModuleType = importlib.import_module(f"{__package__}._residual")
-except ImportError:
-    implementation = residual_numpy
+implementation: ModuleType = extension.residuals or residual_numpy
 
 _HEADER = struct.Struct("<IB")
 _CELL_BYTES = 128
@@ -126,16 +120,3 @@ def decode(stored: Bytes, base: NDArray, dtype: DType, out: NDArray) -> bool:
 
 def _largest_content(nbytes: int) -> int:
     return nbytes + ceil_div(nbytes // _CELL_BYTES, 8) + _LARGEST_GROUP_TABLE
-
-
-class ResidualCodec(NamedTuple):
-    """What a delta needs of a residual codec. The functions of these names above show the contract."""
-
-    encode: Callable[[NDArray, NDArray, DType], bytes]
-    decode: Callable[[Bytes, NDArray, DType, NDArray], bool]
-    sample_steps: Callable[[NDArray, NDArray, DType], NDArray]
-    may_beat: Callable[[NDArray, float], bool]
-
-
-# By the name in a layout's `residual`.
-RESIDUAL_CODECS: dict[str | None, ResidualCodec] = {"grouped": ResidualCodec(encode, decode, sample_steps, may_beat)}

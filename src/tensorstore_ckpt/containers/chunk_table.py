@@ -48,6 +48,10 @@ class ChunkTable:
         found: NDArray = np.frombuffer(b"".join(pages), ROW_FIELDS)[numbers - first // PAGE_ROWS * PAGE_ROWS]
         return found
 
+    def load_all(self) -> None:
+        if len(self._pages) < len(self._summary.pages):
+            self.load(0, self._summary.rows - 1)
+
     def load(self, first: int, last: int) -> None:
         """Read the pages from one row to another in one go."""
         missing = [page for page in range(first // PAGE_ROWS, last // PAGE_ROWS + 1) if page not in self._pages]

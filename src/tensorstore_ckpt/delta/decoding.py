@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays.array import Array, fill_region, part, remembering
 from ..arrays.stored import StoredArray
 from ..caching import cached_property
-from ..codecs.residual import RESIDUAL_CODECS
+from ..codecs import residual, sparse
 from ..containers.base import ArrayEntry, ContainerReader
 from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, naming_tensor
@@ -20,6 +20,9 @@ from ..format.grid import Grid, intersect, whole_box
 from ..format.table import RESIDUAL, SAME, WHOLE, Row
 from ..storage.files import Extent
 from .link import BaseLink
+
+# By the name in a layout's `residual`.
+_DECODERS = {"grouped": residual.decode, "sparse": sparse.decode}
 
 
 class DeltaArray(StoredArray):
@@ -35,12 +38,12 @@ class DeltaArray(StoredArray):
         """`base` has the counterpart's name, and this array's number among its tensor's."""
         super().__init__(name, entry, container, table)
         self._link = link
-        self._base_name, self._array_number = base
+        self.base_name, self._array_number = base
         self.remote |= link.remote
 
     @cached_property
     def counterpart(self) -> tuple[int, Array]:
-        return self._link.counterpart(self._base_name, self._array_number, self)
+        return self._link.counterpart(self.base_name, self._array_number, self)
 
     @cached_property
     def _base(self) -> Array:
@@ -63,6 +66,13 @@ class DeltaArray(StoredArray):
         rows = map(self.row, range(self.grid.count))
         return all(row.kind == SAME for row in rows) and self.counterpart[1].shape == self.shape
 
+    def changes(self, index: int) -> sparse.Changes:
+        """Of a residual chunk of an array with sparse residuals. It needs no base."""
+        try:
+            return sparse.changes_of(self._read_stored(index, self.row(index)), self.bytes_of(index), self.dtype)
+        except ValueError as error:
+            raise self._damage(index, f"does not decode ({error})") from None
+
     def _chunk_extents(self, index: int, row: Row) -> Iterable[Extent]:
         yield from super()._chunk_extents(index, row)
         if row.kind != WHOLE and (base := self.counterpart[1]).remote:
@@ -75,7 +85,7 @@ class DeltaArray(StoredArray):
             stored, base = self._read_stored(index, row), np.empty_like(out)
             fill_region(self._base, self.grid.box(index), base)
             try:
-                if not RESIDUAL_CODECS[self.layout.residual].decode(stored, base, self.dtype, out):
+                if not _DECODERS[str(self.layout.residual)](stored, base, self.dtype, out):
                     raise self._wrong_values(index)
             except ValueError as error:
                 raise self._damage(index, f"does not decode ({error})") from None
@@ -88,7 +98,7 @@ class DeltaArray(StoredArray):
     def _wrong_values(self, index: int) -> CheckpointError:
         if self._link.confirmed:
             return self._damage(index, "does not match its digest")
-        return self._link.mismatch(f"its {self._base_name!r} has other values, in chunk {index}")
+        return self._link.mismatch(f"its {self.base_name!r} has other values, in chunk {index}")
 
     @property
     def mappable(self) -> bool:

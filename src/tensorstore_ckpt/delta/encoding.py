@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import numpy as np
 
 from ..arrays.array import Array, fill_region
+from ..codecs import residual, sparse
 from ..codecs.chunk import encode_chunk, least_bytes
-from ..codecs.residual import RESIDUAL_CODECS
 from ..format.checksums import Bytes, digest
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, flat_index
@@ -15,6 +18,8 @@ from ..format.table import RESIDUAL, SAME, WHOLE
 
 # A residual must save this share over the chunk itself, to be worth needing the base.
 _MIN_GAIN = 0.02
+# Only nearly constant values compress below this share, so such a sparse residual is kept with no comparison.
+_SURELY_SMALLER = 0.25
 
 
 def encode_against(
@@ -24,7 +29,7 @@ def encode_against(
     old = _differing_region(base, box, values, values_digest)
     if old is None:
         return SAME, b""
-    residual, dtype = RESIDUAL_CODECS[layout.as_blob().residual], DTYPES[layout.dtype]
+    dtype = DTYPES[layout.dtype]
     difference, least = None, least_bytes(layout.codec, level, values, layout.chunks)
     steps = residual.sample_steps(values, old, dtype)
     if residual.may_beat(steps, least / values.nbytes):
@@ -37,6 +42,39 @@ def encode_against(
     if difference is not None and len(difference) < (1 - _MIN_GAIN) * len(whole):
         return RESIDUAL, difference
     return WHOLE, whole
+
+
+class CodedChunk(NamedTuple):
+    kind: int
+    # A whole chunk is left for the save to code, so that none is held in memory.
+    stored: bytes
+    digest: bytes
+
+
+def advance_chunk(base: NDArray, values: NDArray, layout: Layout, level: int) -> CodedChunk:
+    """Make a chunk of a base in memory equal to `values`, and return its sparse residual if that pays."""
+    values = np.ascontiguousarray(values).reshape(base.shape)
+    moved = base if base.flags.c_contiguous else base.copy()
+    values_digest, changes = digest(as_bytes(values)), sparse.advance(moved, values)
+    if changes is None:
+        return CodedChunk(SAME, b"", values_digest)
+    if moved is not base:
+        base[...] = moved
+    stored = changes.encode()
+    pays = len(stored) < _SURELY_SMALLER * values.nbytes or len(stored) < (1 - _MIN_GAIN) * len(
+        encode_chunk(layout.codec, level, values, layout.chunks)
+    )
+    return CodedChunk(RESIDUAL, stored, values_digest) if pays else CodedChunk(WHOLE, b"", values_digest)
+
+
+class OvertakenBase(Array):
+    """A base that `advance_chunk` has overwritten with the new values. What is left is each chunk's coding."""
+
+    def __init__(self, layout: Layout, chunks: Mapping[int, CodedChunk]) -> None:
+        self.dtype, self.grid, self.chunks = DTYPES[layout.dtype], layout.grid, chunks
+
+    def read_box(self, box: Box, out: NDArray) -> None:
+        raise AssertionError("The base's values are gone.")
 
 
 def _differing_region(base: Array, box: Box, values: NDArray, values_digest: bytes) -> NDArray | None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
 import re
+import sys
+import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -13,14 +16,18 @@ from typing import Any
 import msgspec
 
 from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged, suggestion
+from ..format.dtypes import DType
+from ..state.matching import bare_module_name
+from ..state.modules import is_module
 from ..storage import addresses
 from ..storage.files import File
 from ..storage.text import is_json_object, json_field, read_json_object
+from ..storage.urls import StorageOptions
 from .unreadable import LFS_POINTER, unreadable
 
 # Its value maps each file's name to its bytes, compressed with zlib.
 FILES_KEY = "tensorstore_ckpt.files"
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 
 # Each may name a kernel on the Hub, which transformers would download and run.
 _KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
@@ -66,6 +73,42 @@ def read_folder(folder: str) -> dict[str, bytes]:
     names = addresses.store_for(folder).names(folder, guesses=_USUAL_NAMES)
     paths = [addresses.join(folder, name) for name in names if is_model_file(name)]
     return read_files(path for path in paths if not os.path.isdir(path))
+
+
+def read_given_files(given: Any, storage_options: StorageOptions) -> dict[str, bytes]:
+    """Of a model's folder, of what has a `save_pretrained` such as a tokenizer, or of a list of them."""
+    files: dict[str, bytes] = {}
+    for each in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(each, str | os.PathLike):
+            if not (found := read_folder(addresses.resolve(each, storage_options))):
+                raise UsageError(f"{os.fspath(each)!r} is no folder with a config or a tokenizer. Check the path.")
+            files |= found
+        elif hasattr(each, "save_pretrained") and not hasattr(each, "state_dict"):
+            with tempfile.TemporaryDirectory() as folder:
+                each.save_pretrained(folder)
+                files |= read_folder(folder)
+        else:
+            raise UsageError(
+                f"model_files takes a folder, a tokenizer, a processor or a config, not a {type(each).__name__}."
+            )
+    return files
+
+
+def files_of_model(model: Any, dtype: DType | None = None) -> dict[str, bytes]:
+    """The config of a transformers model, perhaps in torch's wrappers, whose weights are stored as `dtype`."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    named = model.named_modules() if kind and is_module(model) else ()
+    model = next((module for name, module in named if isinstance(module, kind) and not bare_module_name(name)), None)
+    if model is None:
+        return {}
+    config = copy.deepcopy(model.config)
+    # FSDP2 gives the model a class of its own.
+    name = next(found.__name__ for found in type(model).__mro__ if not found.__module__.startswith("torch."))
+    config.architectures, config.dtype = [name], getattr(sys.modules["torch"], dtype.name) if dtype else model.dtype
+    files = {CONFIG: config.to_json_string().encode()}
+    if model.can_generate():
+        files[GENERATION_CONFIG] = model.generation_config.to_json_string().encode()
+    return files
 
 
 def pack_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

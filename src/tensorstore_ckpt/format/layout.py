@@ -17,6 +17,7 @@ from .paths import BLOB_FOLDER, chunk_key, chunk_keys
 # "none" is the array's own bytes. "bytes" is uncompressed too, but in padded chunks, for a grid that cuts across rows.
 CodecName: TypeAlias = Literal["auto", "lz4", "zstd", "gzip", "zlib", "bytes", "none"]
 Placement: TypeAlias = Literal["chunks", "shards", "flat", "blob"]
+ResidualName: TypeAlias = Literal["grouped", "sparse"]
 
 _SMALL_BYTES = 16 << 10
 _SHARD_BYTES = 1 << 30
@@ -33,7 +34,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
     # Chunks per shard along each axis.
     shard: Dimensions | None = None
     # The codec of a blob's residual chunks.
-    residual: Literal["grouped"] | None = None
+    residual: ResidualName | None = None
 
     @cached_property
     def grid(self) -> Grid:
@@ -80,9 +81,9 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True, dict=True, cache_h
         shard = row_grid(self.grid.counts, 1, per_shard).chunks
         return msgspec.structs.replace(self, placement="shards", shard=shard)
 
-    def as_blob(self) -> Layout:
+    def as_blob(self, residual: ResidualName) -> Layout:
         """This layout for an array that needs a base, and so must not be a Zarr array."""
-        return msgspec.structs.replace(self, placement="blob", residual="grouped")
+        return msgspec.structs.replace(self, placement="blob", residual=residual)
 
     def flaw(self) -> str | None:
         """Why no valid checkpoint has this layout."""

@@ -18,7 +18,8 @@ from .table import PAGE_ROWS
 
 DELTA_FEATURE = "delta"
 QUANTIZED_FEATURE = "quantized"
-KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE})
+SPARSE_FEATURE = "sparse_residual"
+KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE, SPARSE_FEATURE})
 
 # The key of the metadata under which the checkpoint manager keeps a step's record.
 STEP_KEY = "tensorstore_ckpt.step"
@@ -137,6 +138,8 @@ def _flaw(manifest: Manifest) -> str | None:
     is_delta = DELTA_FEATURE in manifest.features
     if is_delta != (manifest.base is not None) or is_delta != (len(arrays.base or ()) == len(arrays.path) > 0):
         return "only a part of what a delta needs"
+    if SPARSE_FEATURE not in manifest.features and any(layout.residual == "sparse" for layout in manifest.layouts):
+        return f"sparse residuals without the feature {SPARSE_FEATURE!r}"
     if len(manifest.table.pages) != ceil_div(manifest.table.rows, PAGE_ROWS):
         return "a wrong number of page checksums"
     if flaw := next(filter(None, map(Layout.flaw, manifest.layouts)), None):

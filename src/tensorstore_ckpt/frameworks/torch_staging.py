@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 
-from ..arrays.staging import Bus, Parcel
+from ..arrays.staging import Bus, DeviceArray, Parcel
 from ..format.dtypes import NDArray
+
+# It bounds what an operation takes of the device's memory, at 8 bytes or a few more for each.
+_ELEMENTS_AT_ONCE = 4 << 20
 
 
 class CudaBus(Bus):
@@ -59,6 +62,25 @@ class CudaBus(Bus):
             copies += [] if block is outside else [(outside, block)]
             for outer, inner in reversed(copies) if to_device else copies:
                 self.enqueue(*((inner, outer) if to_device else (outer, inner)))
+
+    def add(self, array: DeviceArray, positions: NDArray, steps: NDArray) -> None:
+        tensor = array.tensor
+        with torch.inference_mode(), self.side_stream([array.ready]):
+            for start in range(0, len(positions), _ELEMENTS_AT_ONCE):
+                span = slice(start, start + _ELEMENTS_AT_ONCE)
+                at = torch.from_numpy(positions[span]).to(self.device)
+                moves = torch.from_numpy(steps[span].view(f"<i{steps.itemsize}")).to(self.device)
+                if tensor.is_contiguous():
+                    tensor.view(-1)[at] += moves
+                else:
+                    tensor[torch.unravel_index(at, tensor.shape)] += moves
+
+    def checksum(self, array: DeviceArray) -> int:
+        with torch.inference_mode(), self.side_stream([array.ready]):
+            tensor = torch.atleast_2d(array.tensor)
+            blocks = tensor.split(max(1, _ELEMENTS_AT_ONCE * len(tensor) // max(1, tensor.numel())))
+            rows = torch.cat([block.sum(-1, dtype=torch.int64).reshape(-1) for block in blocks])
+            return int((rows * torch.arange(1, 2 * len(rows) + 1, 2, device=rows.device)).sum())
 
 
 _buses: dict[Any, CudaBus] = {}

@@ -203,3 +203,14 @@ class RuleList:
     def warnings(self) -> list[str]:
         idle = [f"{rule} applies to no tensor. Check its pattern and the rules before it." for rule in self._idle]
         return idle + self.idle_excludes()
+
+
+class ChosenRules(RuleList):
+    """Rules that have been matched already, as a coordinator does with the names of the whole tensors."""
+
+    def __init__(self, chosen: dict[str, Rule | None]) -> None:
+        super().__init__({rule for rule in chosen.values() if rule})
+        self._chosen = chosen
+
+    def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
+        return self._chosen[names[0]]

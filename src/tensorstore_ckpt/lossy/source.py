@@ -24,7 +24,7 @@ _DEFAULT_GROUP = 64
 NEGLIGIBLE_UNDERFLOW = 0.01
 
 
-def _can_change(data: TensorData) -> bool:
+def can_change(data: TensorData) -> bool:
     """Integers, booleans, complex numbers, 0-d counters, sparse and packed tensors are left alone."""
     dense = data.kind.encoding is None or isinstance(data.kind.encoding, Quantized)
     return (
@@ -53,7 +53,7 @@ class LossySource(Source):
         self._ties = [names for names, _ in tensors if names[1:]]
         for names, data in tensors:
             rule = rules.rule_for(names, data)
-            if rule is None or not is_lossy(rule) or not _can_change(data):
+            if rule is None or not is_lossy(rule) or not can_change(data):
                 continue
             if rule.prune_scope == "model" and not whole:
                 raise UsageError(

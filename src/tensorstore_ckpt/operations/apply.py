@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ..arrays.array import Array, ChunkedArray, MemoryArray, part
+from ..arrays.array import Array
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
-from ..caching import cached_property
 from ..delta.decoding import DeltaArray
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
-from ..format.checksums import digest
-from ..format.dtypes import NDArray, as_bytes
-from ..format.encodings import Kind, Quantized, SparseCoo
-from ..parallel import Workers
+from ..format.encodings import Quantized, SparseCoo
+from ..format.grid import whole_box
+from ..format.table import SAME
+from ..parallel import Workers, run_all
 from ..reading.checkpoint import Checkpoint
 from ..reading.detection import Location
+from ..reading.engine import reading_ahead
 from ..reading.fill import UNCHANGED, Fill, FillPlan
 from ..reading.opener import open_source
+from ..reading.update import Cell, TensorUpdate, cells_of, state_of, write_updates
 from ..state.live import LiveSource
 from ..state.matching import NameMatcher, PrefixChange
-from ..state.modules import entries_of, is_module, refresh
+from ..state.modules import is_module, refresh
 from ..storage.urls import StorageOptions
 
+# Past this much of what was checked and waits to be written, a chunk is decoded again when its turn comes.
+_MOST_KEPT_BYTES = 1 << 30
 # The versions of the deltas whose last `apply` was cut short. It may have been done all the same.
 _interrupted: set[object] = set()
 
@@ -47,7 +48,7 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
     try:
         with contextlib.closing(source):
             plan = _plan(source, live, _live_state(into) if hasattr(into, "state_dict") else None)
-            _write(plan, *_check(plan, source, live, threads), threads)
+            write_updates(_checked(plan, source, live, threads), threads)
         if is_module(into):
             refresh(into)
         _interrupted.discard(source.version)
@@ -58,8 +59,7 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
 
 
 def _live_state(into: Any) -> LiveSource:
-    state = entries_of(into) if is_module(into) else into.state_dict() if hasattr(into, "state_dict") else into
-    return LiveSource(state, root="into")
+    return LiveSource(state_of(into), root="into")
 
 
 def _plan(source: Source, live: LiveSource, again: LiveSource | None) -> FillPlan:
@@ -149,76 +149,65 @@ def _alike(old: TensorData, new: TensorData) -> bool:
     return (old.dtype, old.shape) == (new.dtype, new.shape)
 
 
-class _NewValues(ChunkedArray):
-    """A delta's values over the live tensor that is its base, even where that has some of them already."""
+class _Check:
+    """Decodes every changed chunk, once, and keeps what it changes."""
 
-    def __init__(self, new: Array, old: Array) -> None:
-        self.dtype, self.grid = new.dtype, new.grid
-        self._new, self._old = new, old
+    def __init__(self, live: LiveSource) -> None:
+        self._live = live
+        self._kept_bytes = 0
+        # Whether some chunk had its new values already.
         self.begun = False
 
-    @cached_property
-    def _current(self) -> Array:
-        return self._old.resident()
+    def jobs(self, update: TensorUpdate) -> Iterator[tuple[Callable[[], None], int]]:
+        fill = update.fill
+        alone = (
+            update.is_in_place
+            and fill.saved.kind.encoding is None
+            and _rests_on_itself(fill.saved, fill.live, self._live)
+        )
+        for cell in update.cells(fill.saved._replace(arrays=tuple([array.resident() for array in fill.saved.arrays]))):
+            yield partial(self._check, update, cell, alone), cell.nbytes
 
-    def chunk_values(self, index: int) -> NDArray:
+    def _check(self, update: TensorUpdate, cell: Cell, alone: bool) -> None:
+        """`alone` says that the chunk needs no live memory but its own."""
+        is_same = isinstance(cell.array, DeltaArray) and cell.array.row(cell.number).kind == SAME
+        if is_same and alone and update.holds(cell):
+            return
         try:
-            return self._new.values(self.grid.box(index))
+            values = cell.values()
         except BaseMismatchError:
-            if not _holds_chunk(self._current, self._new, index):
+            if not update.holds(cell):
                 raise
             self.begun = True
-            return self._current.values(self.grid.box(index))
-
-    def _decode_chunk(self, index: int, out: NDArray) -> None:
-        out[...] = self.chunk_values(index)  # In one step, and not straight into `out`, which may be the base.
-
-
-def _holds_chunk(old: Array, new: Array, index: int) -> bool:
-    return digest(as_bytes(np.ascontiguousarray(old.values(new.grid.box(index))))) == new.digest(index)
+            return
+        if alone and self._kept_bytes >= _MOST_KEPT_BYTES:
+            update.overwrite(cell, cell.values)
+        else:
+            self._kept_bytes += update.change_to(cell, values)
 
 
-def _holds_values(old: TensorData, new: TensorData) -> bool:
-    pairs = zip([array.resident() for array in old.arrays], new.arrays, strict=False)
-    return all(_holds_chunk(mine, array, index) for mine, array in pairs for index in range(array.grid.count))
+def _cells_beside_live(fill: Fill) -> Iterator[tuple[Cell, Array]]:
+    for new, old in zip(fill.saved.arrays, fill.live.arrays, strict=False):
+        yield from zip(cells_of(new, whole_box(new.shape)), itertools.repeat(old.resident()))
 
 
-def _check(plan: FillPlan, source: Source, live: LiveSource, threads: int | None) -> tuple[list[Fill], list[Fill]]:
-    """Decode every chunk. Returns the fills whose values are kept from this pass, and those that decode again."""
-    kept: list[Fill] = []
-    streamed: list[Fill] = []
-    begun = False
-    with Workers(threads) as workers:
-        for fill in plan.fills:
-            array = _NewValues(fill.saved.dense().resident(), fill.live.dense())
-            # A tensor with no address may share its memory with any other.
-            alone = fill.saved.kind.encoding is None and fill.framework.footprint(fill.target) is not None
-            keeps = fill.writes and not (alone and _rests_on_itself(fill.saved, fill.live, live))
-            values = np.empty(array.shape, array.dtype.carrier) if keeps else None
-            try:
-                jobs = ((partial(array.chunk_values, index), array.chunk_bytes) for index in range(array.grid.count))
-                for index, chunk in enumerate(workers.map(jobs)):
-                    if values is not None:
-                        part(values, array.grid.box(index))[...] = chunk
-            except BaseMismatchError:
-                if not _holds_values(fill.live, fill.saved):
-                    raise
-                begun = True
-                continue
-            begun |= array.begun
-            checked = array if values is None else MemoryArray(values, array.dtype)
-            (kept if keeps else streamed).append(
-                replace(fill, saved=TensorData(Kind(fill.saved.kind.framework), (checked,)))
-            )
-    if begun and source.version not in _interrupted and all(_holds_values(f.live, f.saved) for f in plan.fills):
+def _holds(cell: Cell, old: Array) -> bool:
+    return cell.has_digest_of(old.values(cell.region))
+
+
+def _check_unchanged(cell: Cell, old: Array) -> None:
+    if not _holds(cell, old):
+        cell.values()  # For its error.
+
+
+def _checked(plan: FillPlan, source: Source, live: LiveSource, threads: int | None) -> list[TensorUpdate]:
+    check, updates = _Check(live), [TensorUpdate(fill) for fill in plan.fills if fill.writes]
+    unchanged = (pair for fill in plan.fills if not fill.writes for pair in _cells_beside_live(fill))
+    fetching = reading_ahead((update.fill.saved.dense(), update.fill.box) for update in updates)
+    with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
+        run_all(workers, ((partial(_check_unchanged, *pair), pair[0].nbytes) for pair in unchanged))
+        run_all(workers, (job for update in updates for job in check.jobs(update)))
+    held = (_holds(*pair) for fill in plan.fills for pair in _cells_beside_live(fill))
+    if check.begun and source.version not in _interrupted and all(held):
         raise BaseMismatchError(f"`into` is not the base of {source.label!r}: it has the delta's values already.")
-    return kept, streamed
-
-
-def _write(plan: FillPlan, kept: list[Fill], streamed: list[Fill], threads: int | None) -> None:
-    try:
-        plan.write(kept, threads)
-    except BaseException:
-        plan.write(kept, threads)  # They may rest on each other's old values, which a second call would not find.
-        raise
-    plan.write(streamed, threads)
+    return updates

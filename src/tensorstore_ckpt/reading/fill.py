@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.allocation import allocate
-from ..arrays.tensor_data import TensorData, same_values
+from ..arrays.tensor_data import TensorData, known_equal, same_values
 from ..errors import CheckpointError, UnsupportedError
 from ..format.dtypes import NDArray
 from ..format.grid import Box, box_shape, whole_box
@@ -65,7 +65,7 @@ class Fill:
         first, second = self.saved, other.saved
         if self.box != other.box:
             return False
-        if self.box == whole_box(first.shape) or (first.identity is not None and first.identity == second.identity):
+        if self.box == whole_box(first.shape) or known_equal(first, second):
             return same_values(first, second)
         values = (data.dense().values(self.box).tobytes() for data in (first, second))
         return first.dtype is second.dtype and next(values) == next(values)

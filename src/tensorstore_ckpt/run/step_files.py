@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,10 +69,22 @@ class StepFile:
         return int(self.event["stored_bytes"])
 
 
+def open_alone(path: str) -> Source:
+    """An empty state stands in for the base, so that none is opened or downloaded."""
+    return open_source(path, LiveSource({}, root="base"), require_base=False)
+
+
+def step_record(
+    event: Mapping[str, Any], base: int | None, policy: Policy, best_metrics: dict[int, dict[str, float]]
+) -> dict[str, Any]:
+    """What a step's metadata holds under `STEP_KEY`."""
+    record = {"version": RUN_VERSION} | {name: event[name] for name in ("step", "time", "epoch", "metrics")}
+    return record | {"base": base, "policy": policy.plain(), "best_metrics": best_metrics}
+
+
 def read_step(names: Names, step: int, path: str) -> StepFile | None:
     """None for a checkpoint that no manager saved as this step."""
-    # An empty state stands in for the base, so that none is opened or downloaded.
-    with contextlib.closing(open_source(path, LiveSource({}, root="base"), require_base=False)) as source:
+    with contextlib.closing(open_alone(path)) as source:
         metadata = source.metadata()
         record = metadata.pop(STEP_KEY, None)
         if not isinstance(source, OwnSource) or not isinstance(record, dict) or record.get("step") != step:

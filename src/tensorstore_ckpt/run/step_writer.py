@@ -20,7 +20,7 @@ from .cleanup import remove_leftovers
 from .folder import RunFolder
 from .resuming import StepReader, read_step_with
 from .retention import Policy
-from .step_files import RUN_VERSION, StepFile, is_damage, step_version, version_of_all
+from .step_files import StepFile, is_damage, step_record, step_version, version_of_all
 
 # A delta above this fraction of its base's size is not worth keeping the base for.
 _LARGEST_DELTA = 0.5
@@ -92,9 +92,7 @@ class StepWriter:
         return self.options if base is None else replace(self.options, base=self._folder.names.path(base))
 
     def metadata_of(self, plan: StepPlan) -> dict[Any, Any]:
-        record = {"version": RUN_VERSION} | {name: plan.event[name] for name in ("step", "time", "epoch", "metrics")}
-        record |= {"base": plan.base, "policy": self.policy.plain(), "best_metrics": plan.best_metrics}
-        return {**plan.event["metadata"], STEP_KEY: record}
+        return {**plan.event["metadata"], STEP_KEY: step_record(plan.event, plan.base, self.policy, plan.best_metrics)}
 
     def add_warnings(self, plan: StepPlan, messages: list[str], about_base: list[str]) -> None:
         """Of a sharded save. A base that we chose ourselves is not the caller's mistake."""

@@ -13,7 +13,6 @@ from ..errors import CheckpointError
 from ..format.index import Index, PieceColumns, index_id, new_write_id
 from ..format.manifest import DELTA_FEATURE, BaseReference
 from ..format.sealing import FORMAT_VERSION
-from ..lossy.rules import RuleList
 from ..lossy.source import cast_warnings
 from ..reading.checkpoint import opened
 from ..storage import addresses
@@ -22,16 +21,15 @@ from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from .folder import check_pieces, check_target, discard, publish
 from .planning import Plan
-from .rank_state import RankSummary
 
 # A delta that takes less than this share of its bytes from the base is probably a mistake.
 _LITTLE = 0.1
 
 
 class Attempt:
-    """Refuses a bad target, base or state when it is made, before any rank has written a byte."""
+    """Refuses a bad target or base when it is made, before any rank has written a byte."""
 
-    def __init__(self, folder: str, summaries: Sequence[RankSummary], metadata: bytes, options: SaveOptions) -> None:
+    def __init__(self, folder: str, plan: Plan, metadata: bytes, options: SaveOptions) -> None:
         self._start = time.perf_counter()
         self._folder, self._metadata, self._write_id = folder, metadata, new_write_id()
         check_target(folder)
@@ -41,7 +39,7 @@ class Attempt:
             with opened(options.base, storage_options=options.storage_options) as source:
                 base = Base(source, folder)
                 self._base, self._unfindable = base.reference, base.unfindable()
-        self._plan = Plan(summaries, RuleList(options.rules), options.chunk_size)
+        self._plan = plan
         self.write_plans = self._plan.write_plans(self._write_id, self._base)
         # What the user should be warned of.
         self.warnings = list(self._plan.warnings)

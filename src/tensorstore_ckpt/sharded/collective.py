@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..arrays.source import Source
 from ..errors import ReplacedError
 from ..format.tree_json import encode_metadata
+from ..lossy.rules import RuleList
 from ..reading.checkpoint import Checkpoint, opened
 from ..reading.fill_tree import TreeFill
 from ..reading.load import load
@@ -22,7 +23,7 @@ from .attempt import Attempt
 from .group import Group
 from .options import checked_folder, checked_options
 from .piece import write_piece
-from .planning import WritePlan
+from .planning import Plan, WritePlan
 from .rank_state import RankState, RankSummary
 
 # A rank's claims, and what loads its state given those of all ranks.
@@ -44,7 +45,8 @@ class SaveSteps:
         return self._rank_state.summary
 
     def plan(self, summaries: Sequence[RankSummary]) -> list[WritePlan]:
-        self.attempt = Attempt(self._folder, summaries, self._metadata, self._options)
+        plan = Plan(summaries, RuleList(self._options.rules), self._options.chunk_size)
+        self.attempt = Attempt(self._folder, plan, self._metadata, self._options)
         return self.attempt.write_plans
 
     def write(self, write_plan: WritePlan) -> SaveReport | None:

@@ -49,6 +49,7 @@ class Group:
         self._dist: Any = sys.modules.get("torch.distributed")
         self.rank, self.size = 0, 1
         self._lost: str | None = None
+        self._is_own = False
         if self._dist is not None and self._dist.is_available() and self._dist.is_initialized():
             if not (process_group is None or isinstance(process_group, self._dist.ProcessGroup)):
                 raise UsageError(f"Pass a process group that this rank is a member of, not {process_group!r}.")
@@ -62,6 +63,20 @@ class Group:
         group = cls()
         group.rank, group.size = 0, 1
         return group
+
+    def for_another_thread(self) -> Group:
+        """The same ranks on a gloo group of their own, which no collective of training can meet. Close it."""
+        if self.size == 1:
+            return self
+        ranks = self._dist.get_process_group_ranks(self._group or self._dist.group.WORLD)
+        group = Group(self._dist.new_group(ranks, backend="gloo", use_local_synchronization=True))
+        group._is_own = True
+        return group
+
+    def close(self) -> None:
+        if self._is_own and self._dist.is_initialized():
+            self._is_own = False
+            self._dist.destroy_process_group(self._group)
 
     @property
     def is_lost(self) -> bool:

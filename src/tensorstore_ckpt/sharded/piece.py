@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..format.grid import Box, box_shape, intersect, relative
 from ..format.index import piece_name
 from ..format.tiling import box_name
-from ..lossy.rules import Rule, RuleList
+from ..lossy.rules import ChosenRules, Rule
 from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.checkpoint import opened
 from ..reading.sharded_source import ShardedSource
@@ -28,19 +28,8 @@ from .planning import WritePlan
 from .rank_state import RankState
 
 
-class _ChosenRules(RuleList):
-    """The coordinator has matched the rules to the names of the whole tensors."""
-
-    def __init__(self, chosen: dict[str, Rule | None]) -> None:
-        super().__init__({rule for rule in chosen.values() if rule})
-        self._chosen = chosen
-
-    def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
-        return self._chosen[names[0]]
-
-
-def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, options: SaveOptions) -> SaveReport | None:
-    """None if the rank has nothing to write."""
+def piece_of(rank_state: RankState, write_plan: WritePlan) -> tuple[LiveSource, dict[str, Rule | None]]:
+    """The tensors that a rank writes, and the rule of each."""
     tensors: dict[str, TensorData] = {}
     rules: dict[str, Rule | None] = {}
     for whole_name, index, tiling, rule in zip(*write_plan.tensors, strict=True):
@@ -52,14 +41,24 @@ def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, optio
                 raise UsageError(f"{name!r} names both a tensor and a box of another. Rename it.")
             data = blocks[0][1] if box is None else _cut(blocks, box)
             tensors[name], rules[name] = data._replace(identity=None), rule  # The index has the ties.
-    if not tensors:
-        return None
-    path = addresses.join(folder, piece_name(write_plan.write_id, write_plan.rank))
-    source, threads = LiveSource(tensors), thread_count(options.threads, ranks_on_this_machine())
+    source = LiveSource(tensors)
     source.shared_memory = rank_state.shared_memory
+    return source, rules
+
+
+def write_piece(folder: str, rank_state: RankState, write_plan: WritePlan, options: SaveOptions) -> SaveReport | None:
+    """None if the rank has nothing to write."""
+    source, rules = piece_of(rank_state, write_plan)
+    if not source.names:
+        return None
     with _base_of_piece(options, write_plan) as base:
-        options = replace(options, base=base, rules=_ChosenRules(rules), container="file", threads=threads)
-        return save_in_writer(Session(path, None, options), source)
+        return save_piece(folder, source, write_plan, replace(options, base=base, rules=ChosenRules(rules)))
+
+
+def save_piece(folder: str, source: LiveSource, write_plan: WritePlan, options: SaveOptions) -> SaveReport:
+    path = addresses.join(folder, piece_name(write_plan.write_id, write_plan.rank))
+    threads = thread_count(options.threads, ranks_on_this_machine())
+    return save_in_writer(Session(path, None, replace(options, container="file", threads=threads)), source)
 
 
 def _cut(blocks: list[tuple[Box, TensorData]], box: Box) -> TensorData:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,19 +39,31 @@ class Buffers:
     def capture(self, state: Any, threads: int | None) -> LiveSource:
         source = LiveSource.of(state)
         tensors = [source.tensor(index) for index in range(len(source.names))]
+        copies = self.reserve(tensors)
+        pairs = {
+            copy.identity: zip(data.arrays, copy.arrays, strict=True)
+            for data, copy in zip(tensors, copies, strict=True)
+        }
+        with Workers(threads) as workers:
+            for task in list(_start_copies(itertools.chain(*pairs.values()), workers)):
+                task.result()
+        self.lend(source, copies)
+        return source
+
+    def reserve(self, tensors: list[TensorData]) -> list[TensorData]:
+        """Tensors like these, with the same ties and no values yet."""
         firsts: dict[Hashable, int] = {}
         originals = [firsts.setdefault(data.identity or index, index) for index, data in enumerate(tensors)]
         arrays = [array for index in firsts.values() for array in tensors[index].arrays]
-        copies = self._allocate(arrays)
-        with Workers(threads) as workers:
-            for task in list(_start_copies(arrays, copies, workers)):
-                task.result()
-        in_turn = map(_array_over, copies, arrays)
+        in_turn = map(_array_over, self._allocate(arrays), arrays)
         copied = {index: tuple([next(in_turn) for _ in tensors[index].arrays]) for index in firsts.values()}
         pairs = zip(tensors, originals, strict=True)
-        source.detach([TensorData(data.kind, copied[first], ("copy", first)) for data, first in pairs])
+        return [TensorData(data.kind, copied[first], ("copy", first)) for data, first in pairs]
+
+    def lend(self, source: LiveSource, copies: list[TensorData]) -> None:
+        """Make `source` a snapshot, with these reserved tensors in place of its own."""
+        source.detach(copies)
         source.shared_memory = self._shared
-        return source
 
     def _allocate(self, arrays: list[Array]) -> list[NDArray]:
         offsets = [0]
@@ -94,10 +107,11 @@ def _array_over(values: NDArray, original: Array) -> Array:
     return copy
 
 
-def _start_copies(arrays: list[Array], copies: list[NDArray], workers: Workers) -> Iterator[Any]:
-    """The tasks that fill `copies`."""
+def _start_copies(arrays: Iterable[tuple[Array, Array]], workers: Workers) -> Iterator[Any]:
+    """The tasks that copy each array into its reserved one."""
     transfers, pairs, nbytes = Transfers(workers, to_device=False), [], 0
-    for array, copy in zip(arrays, copies, strict=True):
+    for array, reserved in arrays:
+        copy = reserved.values()
         if not copy.size:
             continue
         if isinstance(array, DeviceArray):

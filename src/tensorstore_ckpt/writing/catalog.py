@@ -17,6 +17,7 @@ from ..format.layout import Layout
 from ..format.manifest import (
     DELTA_FEATURE,
     QUANTIZED_FEATURE,
+    SPARSE_FEATURE,
     ArrayColumns,
     BaseReference,
     EscapedText,
@@ -124,7 +125,8 @@ class Catalog:
             format="tensorstore_ckpt",
             version=FORMAT_VERSION,
             features=[DELTA_FEATURE] * is_delta
-            + [QUANTIZED_FEATURE] * any(isinstance(kind.encoding, Quantized) for kind in kinds),
+            + [QUANTIZED_FEATURE] * any(isinstance(kind.encoding, Quantized) for kind in kinds)
+            + [SPARSE_FEATURE] * any(layout.residual == "sparse" for layout in self._layouts),
             id=checkpoint_id(self._names, [kind.encoding for kind in self._kinds], hashes),
             write_id=write_id,
             created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

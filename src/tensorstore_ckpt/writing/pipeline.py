@@ -11,11 +11,12 @@ from ..arrays.array import Array, MemoryArray
 from ..codecs.chunk import encode_stretch
 from ..codecs.extension import recycle
 from ..containers.base import ContainerWriter
-from ..delta.encoding import encode_against
+from ..delta.encoding import OvertakenBase, encode_against
 from ..errors import CheckpointError, naming_tensor, storage_error
 from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import as_bytes
 from ..format.grid import Box
+from ..format.layout import Layout
 from ..format.table import WHOLE
 from ..parallel import STRETCH_BYTES, Task, Workers, stretch_length
 from ..progress import Progress
@@ -60,9 +61,22 @@ class ArrayEncoder:
     def holds_copies(self) -> bool:
         return self.array is not self.plan.array or (self.base is not None and self.base is not self.plan.base)
 
-    def encode(self, box: Box) -> EncodedStretch:
-        """With a base, a stretch is one chunk."""
+    @property
+    def blob_layout(self) -> Layout:
+        return self.plan.choice.layout.as_blob("sparse" if isinstance(self.base, OvertakenBase) else "grouped")
+
+    def is_coded(self, index: int) -> bool:
+        return isinstance(self.base, OvertakenBase) and self.base.chunks[index].kind != WHOLE
+
+    def encode(self, index: int, box: Box) -> EncodedStretch:
+        """`index` is that of the first chunk. With a base, a stretch is one chunk."""
         (layout, level), base = self.plan.choice, self.base
+        if isinstance(base, OvertakenBase):
+            assert base.grid == layout.grid
+            kind, data, values_digest = base.chunks[index]
+            if kind != WHOLE:
+                return EncodedStretch(kind, [data], [crc32c(data)], [values_digest], base.bytes_of(index))
+            base = None
         values = self.array.values(box)
         if not values.flags.c_contiguous:
             values = values.copy()
@@ -123,7 +137,8 @@ class Pipeline:
             ):
                 self._write_next()
             nbytes = len(indexes) * chunk_bytes
-            task = self._workers.submit(partial(encoder.encode, box), nbytes)
+            job = partial(encoder.encode, indexes.start, box)
+            task = self._workers.submit(job, 0 if encoder.is_coded(indexes.start) else nbytes)
             in_flight.append(_InFlight(encoder, path, indexes, task))
             self._in_flight_bytes += nbytes
         if encoder.holds_copies and layout.nbytes > STRETCH_BYTES * threads:
@@ -144,7 +159,7 @@ class Pipeline:
         try:
             stretch = task.result() if task else None
             if indexes.start == 0:
-                layout = plan.choice.layout.as_blob() if self._needs_base(encoder, stretch) else plan.choice.layout
+                layout = encoder.blob_layout if self._needs_base(encoder, stretch) else plan.choice.layout
                 self._layout, self._columns = container.begin_array(path, layout, plan.attributes), [[], [], [], [], []]
             if stretch is not None:
                 offsets, lengths, crc32cs, kinds, digests = self._columns
@@ -173,10 +188,10 @@ class Pipeline:
             return True
         layout = encoder.plan.choice.layout
         started = [entry.task for entry in self._in_flight if entry.encoder is encoder and entry.task]
-        rest = map(layout.grid.box, range(1 + len(started), layout.grid.count))
+        rest = range(1 + len(started), layout.grid.count)
         chunks = itertools.chain(
             (task.result() for task in started),
-            self._workers.map((partial(encoder.encode, box), layout.chunk_bytes) for box in rest),
+            self._workers.map((partial(encoder.encode, at, layout.grid.box(at)), layout.chunk_bytes) for at in rest),
         )
         if any(chunk.kind != WHOLE for chunk in chunks):
             return True

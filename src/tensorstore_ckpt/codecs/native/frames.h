@@ -171,6 +171,10 @@ size_t put_vectors(Encoder *encoder, Input in, Writer *writer, const uint8_t *li
 size_t decode_zstd_frame(Decoder *decoder, Input *in, uint8_t *out, size_t room);
 size_t encode_zstd_frame(Encoder *encoder, Input in, uint8_t *out);
 
+/* cast.c */
+
+void round_to_bfloat16(Input values, uint8_t *out);
+
 /* copy.c */
 
 void copy_past_cache(Input data, uint8_t *out);

@@ -1,5 +1,5 @@
-/* The `_frames` extension: Blosc and zstd frames that need no more than Huffman coding, and a copy that bypasses
- * the cache. Each releases the GIL. */
+/* The `_frames` extension: Blosc and zstd frames that need no more than Huffman coding, a copy that bypasses
+ * the cache, and a cast to bfloat16. Each releases the GIL. */
 
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
@@ -124,6 +124,16 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return release(&data, &out, Py_NewRef(Py_None));
 }
 
+static PyObject *to_bfloat16(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer values, out;
+    if (!PyArg_ParseTuple(arguments, "y*w*", &values, &out)) return NULL;
+    if (!require(values.len == 2 * out.len && out.len % 2 == 0, "the sizes differ")) return release(&values, &out, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    round_to_bfloat16(input_of(&values), out.buf);
+    Py_END_ALLOW_THREADS
+    return release(&values, &out, Py_NewRef(Py_None));
+}
+
 static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
     long level = PyLong_AsLong(most);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
@@ -138,6 +148,7 @@ static PyMethodDef methods[] = {
                                                  "the frame's `nbytes` bytes, or returns False to decline."},
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
     {"copy", copy, METH_VARARGS, "copy(data, out): fills `out`, which lies apart from `data`, past the CPU's cache."},
+    {"to_bfloat16", to_bfloat16, METH_VARARGS, "to_bfloat16(values, out): rounds float32 values into `out`."},
     {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {NULL, NULL, 0, NULL},
 };

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 import warnings
@@ -15,7 +14,7 @@ import transformers
 
 from ...arrays.source import Source, flattened
 from ...errors import CheckpointWarning, UnsupportedError, UsageError, damaged
-from ...foreign.model_files import FILES_KEY, pack_files, unpack_files, without_kernels
+from ...foreign.model_files import FILES_KEY, files_of_model, pack_files, unpack_files, without_kernels
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
 from ...operations.convert import kept_metadata
@@ -99,14 +98,8 @@ def from_pretrained(
 
 def config_metadata(model: Any) -> dict[str, Any]:
     """The metadata from which `from_pretrained` builds this model again."""
-    if not isinstance(model, transformers.PreTrainedModel):
-        return {}
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    files = {_CONFIG: config.to_json_string().encode()}
-    if model.can_generate():
-        files[_GENERATION_CONFIG] = model.generation_config.to_json_string().encode()
-    return {FILES_KEY: pack_files(files)}
+    files = files_of_model(model)
+    return {FILES_KEY: pack_files(files)} if files else {}
 
 
 def _weights(whole: Source, prefix: str | None, mmap: bool) -> dict[str, Any]:

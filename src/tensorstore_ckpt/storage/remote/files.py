@@ -87,6 +87,8 @@ class RemoteFile(FetchedFile):
         pinned, (tail_start, tail) = self.version, self._tail
         if tail_start <= start and stop <= tail_start + len(tail):
             return tail[start - tail_start : stop - tail_start]
+        if start < tail_start < stop <= tail_start + len(tail):
+            return memoryview(b"".join([self.fetch(start, tail_start), tail[: stop - tail_start]]))
         try:
             data, version = requests.get(self._url, (start, stop), pinned)
         except MissingFileError as error:

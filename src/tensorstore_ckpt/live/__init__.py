@@ -1,0 +1,1 @@
+"""Live weights: a trainer publishes each step, and inference workers follow."""

@@ -1,0 +1,73 @@
+"""A follower with tensors of its own, for a server that takes its weights in some other layout or from files."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from ..arrays.allocation import allocate
+from ..arrays.source import Source, tied_names
+from ..foreign.model_files import unpack_files
+from ..frameworks.registry import framework_named
+from ..reading.fill import FillPlan
+from ..reading.update import TensorUpdate
+from ..run.step_files import open_alone
+from ..storage.urls import StorageOptions
+from .folder import Listed
+from .follower import Follower, Held
+from .routes import Target
+from .targets import LiveTensors
+
+
+class _OwnTensors(LiveTensors):
+    """It makes new tensors where a version has other names, types, shapes or ties than the last."""
+
+    def __init__(self, framework: str) -> None:
+        self._framework, self._slices = framework_named(framework), {}
+        self.into: dict[str, Any] = {}
+        self._made: list[Any] = []
+
+    def targets(self, version: Source) -> list[Target]:
+        wanted = [(names, data.dtype, data.shape) for names, data in tied_names(version)]
+        if wanted != self._made:
+            self.into = {}
+            for names, dtype, shape in wanted:
+                self.into |= dict.fromkeys(names, self._framework.wrap(allocate(shape, dtype), dtype))
+            self._made = wanted
+        return super().targets(version)
+
+
+class Mirror(Follower):
+    def __init__(self, directory: str, framework: str = "torch", storage_options: StorageOptions = None) -> None:
+        self._own = _OwnTensors(framework)
+        super().__init__(directory, self._own, storage_options=storage_options)
+        self.tensors: dict[str, Any] = {}
+        # The names of the tensors that the last update changed.
+        self.changed: list[str] = []
+
+    @property
+    def model_files(self) -> dict[str, bytes]:
+        return unpack_files(self._held.metadata, self._directory) if self._held else {}
+
+    def start_from(self, number: int, copy: Source) -> None:
+        """Hold that version with no download, if it is still published and `copy` has its very values."""
+        listed = Listed(self._directory)
+        if (path := listed.checkpoint(number)) is None:
+            return
+        with contextlib.closing(open_alone(path)) as version:
+            for update, index in self._own.targets(version):
+                fill, name = update.fill, version.names[index]
+                own = copy.named(name) if name in copy.indexes else None
+                if own is None or (own.dtype, own.shape) != (fill.saved.dtype, fill.saved.shape):
+                    return
+                FillPlan().write([replace(fill, saved=own)], self._threads)
+                if not all(map(update.holds, update.cells(fill.saved))):
+                    return
+            self._held, self.tensors = Held.of(number, version, listed, {}), self._own.into
+
+    def _after_update(self, updates: list[TensorUpdate]) -> None:
+        new = self.tensors is not self._own.into
+        changed = {id(update.fill.target) for update in updates if update.changes_anything}
+        self.tensors = self._own.into
+        self.changed = [name for name, tensor in self.tensors.items() if new or id(tensor) in changed]
