@@ -1,0 +1,1 @@
+"""The vLLM plugin. vLLM finds its parts by name, and a program imports none of them."""
