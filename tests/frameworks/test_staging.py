@@ -52,6 +52,20 @@ class SimulatedBus(CudaBus):
     def enqueue(self, target, source):
         self._side.copies.append((target, source))
 
+    def add(self, array, positions, steps):
+        self.crossings.append((True, positions.nbytes + steps.nbytes))
+        self._wait_for(array.ready)
+        super().add(array, positions, steps)
+
+    def checksum(self, array):
+        self._wait_for(array.ready)
+        return super().checksum(array)
+
+    def _wait_for(self, mark):
+        """These compute at once, and not when the stream is waited for."""
+        with self.side_stream([mark]):
+            pass
+
     def traffic(self):
         """The bytes fetched and sent since the last call."""
         crossings, self.crossings = self.crossings, []
@@ -192,6 +206,59 @@ def test_each_byte_crosses_once_through_a_few_slots(bus, tmp_path):
     assert_same(old, new)
     assert len(bus.slots) <= 2 * 8
     assert bus.marking_threads == {threading.current_thread()}
+
+
+def _nudge(state, step):
+    for tensor in state.values():
+        if tensor.is_floating_point() and tensor.ndim and tensor.numel():
+            tensor[step::50] = tensor[step::50].float().mul(1.01).to(tensor.dtype)
+
+
+@pytest.mark.parametrize("chunks", [(), tc.Rule("large", chunks=(700, 300))], ids=["rows", "tiles"])
+def test_a_follower_on_a_device(device, tmp_path, chunks):
+    trainer, worker = mixed_state(device), mixed_state(device)
+    worker["large"] = worker["large"].T.contiguous().T
+    part = {"large": torch.zeros_like(worker["large"][100:, 200:900])}
+    followers = tc.Follower(tmp_path, worker), tc.Follower(tmp_path, part, slices={"large": np.s_[100:, 200:900]})
+    with tc.Publisher(tmp_path, rules=chunks) as publisher:
+        for version in range(1, 6):
+            _nudge(trainer, version % 2)
+            publisher.publish(trainer)
+            if version != 3:
+                assert [follower.update() for follower in followers] == [version] * 2
+                assert_same((worker, part["large"]), (trainer, trainer["large"][100:, 200:900]))
+        worker["large"][5, 5] += 1
+        publisher.publish(trainer)
+    with pytest.warns(tc.CheckpointWarning, match="'large' has been changed"):
+        followers[0].update()
+    assert_same(worker, trainer)
+
+
+def test_an_update_comes_after_the_callers_work(device, later, tmp_path):
+    trainer, worker, seen = {"w": torch.ones(900, 700)}, {"w": torch.zeros(900, 700, device=device)}, []
+    follower = tc.Follower(tmp_path, worker)
+    with tc.Publisher(tmp_path) as publisher:
+        publisher.publish(trainer)
+        follower.update()
+        trainer["w"][0] = 2
+        publisher.publish(trainer)
+    follower.fetch()
+    later(lambda: seen.append(worker["w"].clone()))
+    follower.update()
+    assert (seen[0].max().item(), worker["w"].max().item()) == (1, 2)
+
+
+def test_only_the_changes_cross_to_a_follower(bus, tmp_path):
+    trainer, worker = {"w": torch.randn(2000, 1000).bfloat16()}, {"w": torch.zeros(2000, 1000).bfloat16()}
+    follower = tc.Follower(tmp_path, worker)
+    with tc.Publisher(tmp_path) as publisher:
+        for traffic in ((0, 4_000_000), (0, 20_000 * 10)):  # A position and a step for each change.
+            trainer["w"].view(torch.int16)[:, ::100] += 1
+            publisher.publish(trainer)
+            bus.traffic()
+            follower.update()
+            assert bus.traffic() == traffic
+    assert_same(worker, trainer)
 
 
 def test_small_tensors_travel_together(bus, tmp_path):

@@ -27,6 +27,7 @@ _HOMES = {
     "estimate": "estimating",
     "log": "runs",
     "gc": "runs",
+    "follow": "live",
 }
 # What a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

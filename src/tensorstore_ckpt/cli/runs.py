@@ -11,9 +11,11 @@ from dataclasses import replace
 import click
 
 from ..errors import UnsupportedError, UsageError, storage_errors, suggestion
+from ..live.folder import is_published
 from ..run.cleanup import collect_garbage, collect_pieces, find_run
 from ..run.history import StepRecord
 from . import options
+from .live import log_published
 from .output import counted, print_json, print_table, say, share, size
 
 _WIDTH = 40
@@ -60,7 +62,7 @@ _RUN = "RUN is the folder of a CheckpointManager."
 _prefix = click.option("--prefix", help="The prefix of the run, if the folder has several.")
 
 
-@click.command(epilog=_RUN)
+@click.command(epilog=f"{_RUN} It may also be that of a Publisher.")
 @click.argument("run")
 @_prefix
 @click.option("--metric", multiple=True, metavar="NAME", help="Only this metric. Repeatable.")
@@ -70,7 +72,14 @@ _prefix = click.option("--prefix", help="The prefix of the run, if the folder ha
 def log(
     run: str, prefix: str | None, metric: tuple[str, ...], everything: bool, plot: str | None, as_json: bool
 ) -> None:
-    """Show the steps of a training run: metrics, sizes, bases, and why each is kept."""
+    """Show the steps of a training run, or the versions of a published folder, and why each is kept."""
+    if is_published(run):
+        if prefix or metric or plot:
+            raise UsageError(
+                f"{run!r} is a published folder, which has no prefixes or metrics. Leave those options out."
+            )
+        log_published(run, as_json)
+        return
     folder = find_run(run, prefix)
     records, totals = folder.records(folder.saved_policy), folder.statistics()
     names = list(dict.fromkeys(name for record in records for name in record.metrics))
@@ -138,6 +147,8 @@ def gc(
     as_json: bool,
 ) -> None:
     """Delete the steps that the run's policy does not keep, and what crashed saves left behind."""
+    if is_published(run):
+        raise UsageError(f"{run!r} is a published folder. Its Publisher deletes what it need not keep; see keep_last=.")
     overrides = {name: n for name, n in (("keep_last", keep_last), ("keep_every", keep_every)) if n is not None}
     result = collect_pieces(run, dry_run, force) or collect_garbage(
         find_run(run, prefix),

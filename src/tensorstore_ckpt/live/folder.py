@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import UnsupportedError, UsageError
+from ..errors import CorruptError, NotFoundError, ReplacedError, UnsupportedError, UsageError
 from ..format.manifest import STEP_KEY
 from ..run.cleanup import leftovers, remove_leftovers
 from ..run.folder import RunFolder
@@ -15,6 +15,7 @@ from ..run.history import History
 from ..run.names import Names, run_directory
 from ..run.retention import Candidate, Policy, survivors
 from ..run.step_files import open_alone, step_record, step_version
+from ..storage.addresses import store_for
 from ..storage.urls import StorageOptions
 
 FULL, DELTA = KINDS = "full", "delta"
@@ -56,14 +57,26 @@ class Listed:
         return next((number for number in numbers if self.checkpoint(number)), None)
 
 
+def is_published(directory: str) -> bool:
+    """By the newest version that opens. A manager may have given its run one of the same prefixes."""
+    directory = run_directory(directory)
+    if store_for(directory).is_folder(directory):
+        listed = Listed(directory)
+        for kind, number in sorted(listed.files, key=lambda key: -key[1]):
+            if path := listed.path(kind, number):
+                unreadable = contextlib.suppress(CorruptError, NotFoundError, ReplacedError, UnsupportedError)
+                with unreadable, contextlib.closing(open_alone(path)) as source:
+                    return PUBLISHED_KEY in source.metadata()
+    return False
+
+
 def newest_version(directory: str, storage_options: StorageOptions = None) -> tuple[int, str] | None:
     """Its number and its checkpoint, or None if that is no published folder."""
-    directory = run_directory(directory, storage_options)
-    listed = Listed(directory) if Names(directory, FULL).store.is_folder(directory) else None
-    if listed is None or (number := listed.newest()) is None or (path := listed.checkpoint(number)) is None:
+    if not is_published(directory := run_directory(directory, storage_options)):
         return None
-    with contextlib.closing(open_alone(path)) as source:
-        return (number, path) if PUBLISHED_KEY in source.metadata() else None
+    listed = Listed(directory)
+    number = listed.newest()
+    return (number, path) if number is not None and (path := listed.checkpoint(number)) else None
 
 
 class Previous(NamedTuple):

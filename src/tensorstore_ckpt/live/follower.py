@@ -45,6 +45,9 @@ _UNUSABLE = (CorruptError, BaseMismatchError, NotFoundError, ReplacedError)
 _FIRST_WAIT, _LONGEST_WAITS = 0.005, (0.05, 0.25)
 # A read that meets the publisher's deletions starts again from a new listing.
 _ATTEMPTS = 5
+_TRY_LATER = (
+    "Try again after the next full version. A restarted Publisher writes one at once if its last does not load."
+)
 
 # By the name of a tensor, and the box of it that is held.
 _Fingerprints = dict[tuple[str, str], Hashable]
@@ -119,27 +122,28 @@ class Follower:
         if not (timeout is None or (isinstance(timeout, numbers.Real) and timeout >= 0)):
             raise UsageError(f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r}.")
         up_to, deadline = optional_number(up_to, "up_to"), time.monotonic() + (math.inf if timeout is None else timeout)
-        wait, failures, tried, error = _FIRST_WAIT, 0, None, None
+        # A listing with which it has failed is not tried again.
+        wait, failed, error, warned = _FIRST_WAIT, list[object](), None, False
         while True:
             listed = Listed(self._directory)
-            if error is None or listed.files != tried:
+            if [listed.files] != failed[-1:]:
                 try:
                     with self._lock:
                         error, found = None, self._fetch(listed, up_to)
                     if found is not None:
                         return found
                 except _UNUSABLE as raised:
-                    tried, error, failures = listed.files, raised, failures + 1
-                    if failures < _ATTEMPTS:
+                    error, failed = raised, [*failed[-_ATTEMPTS:], listed.files]
+                    error.add_note(f"The tensors are unchanged, at version {self.version}. {_TRY_LATER}")
+                    if len(failed) < _ATTEMPTS:
                         continue
             if (left := deadline - time.monotonic()) <= 0:
                 if error is None:
                     return None
-                error.add_note(
-                    f"The tensors are unchanged, at version {self.version}. Try again once the next full version is "
-                    "published, or restart the Publisher to have one now."
-                )
                 raise error
+            if error is not None and timeout is None and not warned:
+                warned = True
+                warn([f"Waiting for a version that loads. {error}"], stacklevel=2)
             time.sleep(min(wait, left))
             wait = min(2 * wait, _LONGEST_WAITS[store_for(self._directory).is_remote])
 

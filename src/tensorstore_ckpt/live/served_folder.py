@@ -1,0 +1,77 @@
+"""A Hugging Face model's folder that follows a publisher, for a server that reloads from a disk.
+
+The weights are one file, replaced in one step, so no server can read parts of two versions. The folder itself is
+never swapped, since a container may have mounted it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..errors import UnsupportedError, UsageError
+from ..foreign.model_files import FILES_KEY, pack_files, pick_weights, read_folder
+from ..operations.convert import convert
+from ..reading.checkpoint import Checkpoint, opened
+from ..state.live import LiveSource, describe_tensor
+from ..storage import addresses
+from .mirror import Mirror
+
+# In the metadata of the weights' file.
+VERSION_KEY = "tensorstore_ckpt.published_version"
+_STAGING = ".tsckpt-follow"
+_LEFTOVER = re.compile(rf"\.?{re.escape(_STAGING)}.*|\..*model\.safetensors\.[0-9a-f]{{32}}\.tmp")
+
+
+class ServedFolder:
+    def __init__(self, source: str, folder: str) -> None:
+        self.folder = addresses.resolve(folder)
+        self._store = addresses.store_for(self.folder)
+        if self._store.is_remote or os.path.isfile(self.folder):
+            raise UnsupportedError(f"{folder!r} is no folder on a disk. Name the one that the server loads from.")
+        self._mirror = Mirror(source, "numpy")
+        # The version in the folder, and whether its config has been found to fit the tensors.
+        self.version: int | None = None
+        self._checked = False
+        if (weights := self._weights()) is not None:
+            with opened(weights) as written:
+                number = str(written.metadata().get(VERSION_KEY))
+                if not number.isdecimal():
+                    raise UsageError(f"{weights!r} was not written by `follow`, and would be lost. Name a new folder.")
+                self._mirror.start_from(int(number), written)
+            self.version = self._mirror.version
+        for name in filter(_LEFTOVER.fullmatch, self._store.names(self.folder)):
+            self._store.discard(os.path.join(self.folder, name))
+
+    def _weights(self) -> str | None:
+        name = pick_weights(self.folder, [name for name in self._store.names(self.folder) if name[0] != "."])
+        return name and os.path.join(self.folder, name)
+
+    def update(self, timeout: float | None) -> int | None:
+        """As `Follower.update`. After an error the folder has its old version, and the next call tries again."""
+        mirror, before = self._mirror, self._mirror.tensors
+        if mirror.update(timeout if mirror.version == self.version else 0) is None and mirror.version == self.version:
+            return None
+        self._checked &= mirror.tensors is before
+        own, weights = read_folder(self.folder), self._weights()
+        files, metadata = own | mirror.model_files, {"format": "pt", VERSION_KEY: str(mirror.version)}
+        # safetensors has no ties, so each name gets its own copy.
+        untied = {name: describe_tensor(tensor)._replace(identity=None) for name, tensor in mirror.tensors.items()}
+        state = Checkpoint(LiveSource(untied), "numpy")
+        if self._checked and weights is not None and files == own:
+            convert(state, weights, metadata=metadata)
+        else:
+            self._write_all(state, metadata | {FILES_KEY: pack_files(files)}, {n for n in own if own[n] == files[n]})
+        self.version, self._checked = mirror.version, True
+        return self.version
+
+    def _write_all(self, state: Checkpoint, metadata: dict[str, object], unchanged: set[str]) -> None:
+        """`convert` refuses weights that would not load with the config. The weights move in last."""
+        staging = os.path.join(self.folder, _STAGING)
+        try:
+            convert(state, staging, format="safetensors", metadata=metadata)
+            for name in sorted(set(self._store.names(staging)) - unchanged, key=lambda n: n.endswith(".safetensors")):
+                self._store.rename(os.path.join(staging, name), os.path.join(self.folder, name))
+            self._store.flush_folder(self.folder)
+        finally:
+            self._store.discard(staging)
