@@ -10,6 +10,7 @@ import safetensors
 
 import tensorstore_ckpt as tc
 from support import CODECS, ROOT, SMOLLM, every_stock_type, hub_weights, program, weights
+from tools.spec.published import state_at
 
 READER = ROOT / "tools/js-reader"
 pytestmark = pytest.mark.slow
@@ -23,8 +24,17 @@ def node(*arguments):
 
 def test_the_reader_passes_the_conformance_files():
     printed = node("--test", "--test-reporter=tap", *READER.glob("test/*.test.js")).decode()
-    cases = json.loads((ROOT / "spec/v1/cases.json").read_text())
-    assert int(re.search(r"^# pass (\d+)", printed, re.MULTILINE)[1]) > len(cases["valid"]) + len(cases["invalid"])
+    passed = set(re.findall(r"^ *ok \d+ - (?:reads|refuses) ([^\s:]+)", printed, re.MULTILINE))
+    assert passed == {
+        (listing.parent / case["file"]).relative_to(ROOT / "spec").as_posix()
+        for listing in ROOT.glob("spec/**/cases.json")
+        for cases in json.loads(listing.read_text()).values()
+        for case in cases
+    }
+
+
+def test_the_reader_returns_a_tensor_that_a_publisher_wrote():
+    assert node("cli.js", ROOT / "spec/published/v1/delta-00000004.tsckpt", "moving") == state_at(4)["moving"].tobytes()
 
 
 def test_the_reader_returns_a_real_tensor_from_a_full_file_and_a_delta(tmp_path):

@@ -3,21 +3,33 @@
 import hashlib
 import json
 import re
+import shutil
 
 import jsonschema
 import msgspec
+import numpy as np
 import pytest
 import xxhash
 
 import tensorstore_ckpt as tc
-from support import ROOT
+from support import ROOT, assert_same
+from tensorstore_ckpt.foreign.model_files import FILES_KEY
 from tensorstore_ckpt.format.dtypes import DTYPES
 from tensorstore_ckpt.format.tree_json import TreeEncoder
 from tensorstore_ckpt.state.live import LiveSource
+from tools.spec.published import VERSIONS, state_at
 from tools.spec.schema import schema_text
 
-FOLDER = ROOT / "spec/v1"
-CASES = json.loads((FOLDER / "cases.json").read_text())
+SPEC = ROOT / "spec"
+FOLDER, SPARSE, PUBLISHED = SPEC / "v1", SPEC / "features/sparse_residual", SPEC / "published/v1"
+CASES = {
+    kind: [
+        case | {"file": f"{folder.relative_to(SPEC).as_posix()}/{case['file']}"}
+        for folder in (FOLDER, SPARSE)
+        for case in json.loads((folder / "cases.json").read_text())[kind]
+    ]
+    for kind in ("valid", "invalid")
+}
 SCHEMAS = {name: (ROOT / f"spec/{name}.schema.json").read_text() for name in ("manifest", "index")}
 ERRORS = {
     "corrupt": tc.CorruptError,
@@ -43,7 +55,7 @@ def test_released_files_never_change(name):
 @pytest.mark.parametrize("case", CASES["valid"], ids=lambda case: case["file"])
 @pytest.mark.slow
 def test_a_valid_file(case):
-    with tc.open(FOLDER / case["file"]) as checkpoint:
+    with tc.open(SPEC / case["file"]) as checkpoint:
         found = [
             {
                 "name_hex": name.encode("utf-8", "surrogatepass").hex(),
@@ -59,7 +71,7 @@ def test_a_valid_file(case):
         assert json.dumps(json.loads(msgspec.json.encode(trees))) == json.dumps([case["tree"], case["metadata"]])
         assert tc.verify(checkpoint).problems == ()
         if case.get("optional") == "sharded":
-            text, schema = (FOLDER / case["file"] / "tsckpt-index.json").read_bytes(), SCHEMAS["index"]
+            text, schema = (SPEC / case["file"] / "tsckpt-index.json").read_bytes(), SCHEMAS["index"]
         else:
             text, schema = checkpoint._source.container.read_manifest(), SCHEMAS["manifest"]
         jsonschema.validate(json.loads(text), json.loads(schema))
@@ -67,7 +79,7 @@ def test_a_valid_file(case):
 
 @pytest.mark.parametrize("case", CASES["invalid"], ids=lambda case: case["file"])
 def test_an_invalid_file(case):
-    with pytest.raises(ERRORS[case["error"]]), tc.open(FOLDER / case["file"]) as checkpoint:
+    with pytest.raises(ERRORS[case["error"]]), tc.open(SPEC / case["file"]) as checkpoint:
         dict(checkpoint.stream()), checkpoint.tree
 
 
@@ -103,6 +115,76 @@ def test_the_delta_files_cover_each_part_of_the_residual():
         [2],
         1,
     )
+
+
+def chunk_kinds(path):
+    """Of each tensor: the codec of its residuals, and the kind of each chunk."""
+    with tc.open(path) as checkpoint:
+        arrays = {name: tensor._data.arrays[0] for name, tensor in checkpoint.items()}
+        return {
+            name: (array.layout.residual, [array.row(n).kind for n in range(array.grid.count)])
+            for name, array in arrays.items()
+        }
+
+
+def test_the_sparse_files_hold_the_residuals_that_they_are_about():
+    valid = SPARSE / "valid"
+    types = [name for name, dtype in DTYPES.items() if dtype.bits >= 8]
+    assert chunk_kinds(valid / "types.tsckpt") == dict.fromkeys(types, ("sparse", [2]))
+    kinds = {"mixed": [0, 2, 1], "tiles": [2, 2, 2, 2], "grown": [1, 1, 2], "packed": [2], "dense": [2]}
+    for suffix in (".tsckpt", ".zarr", ".h5"):
+        assert chunk_kinds(valid / f"delta{suffix}") == {name: ("sparse", kinds[name]) for name in kinds}
+    for name, codec in (("chain", "sparse"), ("chain-grouped", "grouped"), ("chain-mixed", "sparse")):
+        found, kinds = chunk_kinds(valid / f"{name}.tsckpt")["tiles"]
+        assert (found, 2 in kinds) == (codec, True)
+    pieces = [chunk_kinds(piece).values() for piece in valid.glob("sharded/piece-*")]
+    assert [[(codec, 2 in kinds) for codec, kinds in piece] for piece in pieces] == [[("sparse", True)]] * 2
+    assert json.loads((valid / "sharded/tsckpt-index.json").read_bytes())["features"] == ["delta"]
+
+
+def blank_state():
+    return {name: np.zeros_like(array) for name, array in state_at(1).items()}
+
+
+def names_in(folder):
+    return sorted(file.stem.replace("-0000000", " ") for file in folder.glob("*.tsckpt"))
+
+
+def test_the_published_sample_is_as_the_text_says():
+    assert names_in(PUBLISHED) == ["delta 2", "delta 3", "delta 4", "delta 5", "full 1", "full 4"]
+    ids, with_files = {}, []
+    for name, path in zip(names_in(PUBLISHED), sorted(PUBLISHED.iterdir()), strict=True):
+        with tc.open(path) as checkpoint:
+            ids[name] = checkpoint.id
+            with_files += [name] * (FILES_KEY in checkpoint.metadata)
+            assert_same(dict(checkpoint.stream()), state_at(int(name[-1])))
+    assert (ids["delta 4"], with_files) == (ids["full 4"], ["full 1", "full 4"])
+    expected = {"moving": ("sparse", [2, 2]), "frozen": ("sparse", [1, 1]), "count": (None, [0])}
+    assert chunk_kinds(PUBLISHED / "delta-00000005.tsckpt") == expected
+
+
+def test_a_follower_follows_the_published_sample(tmp_path):
+    folder, state, newcomer = shutil.copytree(PUBLISHED, tmp_path / "published"), blank_state(), blank_state()
+    assert tc.Follower(folder, newcomer).update() == VERSIONS[-1]
+    assert_same(newcomer, state_at(VERSIONS[-1]))
+    follower = tc.Follower(folder, state)
+    for version in VERSIONS:
+        assert (follower.update(up_to=version), follower.metadata) == (version, {"trainer_step": 10 * version})
+        assert_same(state, state_at(version))
+        for full in folder.glob("full-*"):  # So that only the deltas can lead on.
+            full.unlink()
+
+
+def test_a_publisher_goes_on_from_the_published_sample(tmp_path):
+    folder, state = shutil.copytree(PUBLISHED, tmp_path / "published"), blank_state()
+    follower = tc.Follower(folder, state)
+    assert follower.update() == 5
+    with tc.Publisher(folder, keep_last=2, chunk_size=600) as publisher:
+        assert (publisher.version, publisher.publish(state_at(6))) == (5, 6)
+    assert names_in(folder) == ["delta 5", "delta 6", "full 4"]
+    assert chunk_kinds(folder / "delta-00000006.tsckpt")["moving"] == ("sparse", [2, 2])
+    assert follower.update() == 6
+    assert_same(state, state_at(6))
 
 
 def test_the_annotated_dump_is_of_the_real_file():

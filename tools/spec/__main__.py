@@ -1,30 +1,47 @@
-"""Writes spec/. The files of a released format version are frozen, and are left alone."""
+"""Writes spec/. The files of a released version or feature are frozen, and are left alone."""
 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from tensorstore_ckpt.format.sealing import FORMAT_VERSION
+from tensorstore_ckpt.live.folder import LAYOUT_VERSION
 
-from . import invalid, sharded, valid
+from . import invalid, published, sharded, sparse_residual, valid
 from .cases import Cases
 from .schema import SCHEMAS, schema_text
 
 SPEC = Path(__file__).parents[2] / "spec"
-RELEASED_VERSIONS = (1,)
+# The folders below spec/ that a release has shipped.
+RELEASED = ("v1",)
+
+
+def _listed(*writers: Callable[[Cases], None]) -> Callable[[Path], None]:
+    def write(folder: Path) -> None:
+        cases = Cases(folder)
+        for writer in writers:
+            writer(cases)
+        cases.write_listing()
+
+    return write
+
+
+FOLDERS = {
+    f"v{FORMAT_VERSION}": _listed(valid.write, invalid.write, sharded.write),
+    "features/sparse_residual": _listed(sparse_residual.write),
+    f"published/v{LAYOUT_VERSION}": published.write,
+}
 
 
 def main() -> None:
     for name in SCHEMAS:
         (SPEC / f"{name}.schema.json").write_text(schema_text(name))
-    if FORMAT_VERSION not in RELEASED_VERSIONS:
-        cases = Cases(SPEC / f"v{FORMAT_VERSION}")
-        shutil.rmtree(cases.folder, ignore_errors=True)
-        valid.write(cases)
-        invalid.write(cases)
-        sharded.write(cases)
-        cases.write_listing()
+    for name, write in FOLDERS.items():
+        if name not in RELEASED:
+            shutil.rmtree(SPEC / name, ignore_errors=True)
+            write(SPEC / name)
 
 
 if __name__ == "__main__":

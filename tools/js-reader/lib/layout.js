@@ -5,6 +5,7 @@ import { TYPES } from "./types.js";
 
 const CODECS = ["none", "bytes", "zstd", "gzip", "zlib", "auto", "lz4"];
 const PLACEMENTS = ["chunks", "shards", "flat", "blob"];
+const RESIDUALS = ["grouped", "sparse"];
 const MAX_AXES = 32;
 const MAX_CHUNK_BYTES = 2 ** 30;
 const MAX_PATH = 800;
@@ -30,7 +31,7 @@ export function checkLayout(layout) {
   check(fits, "a layout's chunks do not fit its shape");
   check(fullChunkBytes(layout) <= MAX_CHUNK_BYTES, "a chunk exceeds 1 GiB");
   check(placement === "shards" ? isPerAxis(shard) : shard == null, "a layout's shard does not fit its placement");
-  check((residual ?? null) === (placement === "blob" ? "grouped" : null), "a layout's residual does not fit it");
+  check(placement === "blob" ? RESIDUALS.includes(residual) : residual == null, "a layout's residual does not fit it");
   check(placement === "blob" || (placement === "flat") === (codec === "none"), "a codec does not fit its placement");
   check(codec !== "none" || isContiguous(layout), "the codec none needs a contiguous grid");
 }

@@ -7,6 +7,7 @@ import { checkLayout, checkPaths, isCount } from "./layout.js";
 import { ROWS_PER_PAGE } from "./table.js";
 
 const HEAD_BYTES = 21;
+const FEATURES = ["delta", "sparse_residual"];
 const FRAMEWORKS = ["numpy", "torch", "jax"];
 
 const isString = (value) => typeof value === "string";
@@ -55,7 +56,9 @@ function checkVersion({ format, version, features }) {
   check(isCount(version) && version >= 1, "the manifest's version is malformed");
   check(version === 1, `the version ${version} is newer than this reader`, "unsupported");
   check(listOf(isString)(features), "the manifest's features are malformed");
-  for (const name of features) check(name === "delta", `unknown feature ${JSON.stringify(name)}`, "unsupported");
+  for (const name of features) {
+    check(FEATURES.includes(name), `unknown feature ${JSON.stringify(name)}`, "unsupported");
+  }
 }
 
 function checkColumns({ kinds, layouts, tensors, arrays, table }) {
@@ -78,6 +81,8 @@ function checkColumns({ kinds, layouts, tensors, arrays, table }) {
 }
 
 function checkDelta({ features, base, arrays, layouts }) {
+  const isSparse = layouts.some(({ residual }) => residual === "sparse");
+  check(!isSparse || features.includes("sparse_residual"), "a sparse residual needs its feature");
   const isBlob = arrays.layout.map((index) => layouts[index].placement === "blob");
   const marks = [features.includes("delta"), base != null, arrays.base != null, isBlob.includes(true)];
   if (!marks.includes(true)) return;

@@ -1,9 +1,9 @@
-// The stored form of residuals (section 12.3).
+// The stored form of grouped residuals (section 12.3).
 import { scatterPlane } from "./blosc.js";
 import { allocate, bitAt, checkSpareBits, Cursor, viewAs } from "./bytes.js";
 import { check } from "./errors.js";
 import { applySteps, groupKeys, WORD_ARRAYS } from "./steps.js";
-import { decodeFrame, takeFrame } from "./zstd.js";
+import { decodeFrames } from "./zstd.js";
 
 const CELL_BYTES = 128;
 const MAX_DEPTH = 10;
@@ -37,16 +37,7 @@ function decompress(stored, maxSize) {
   const size = input.uint(4);
   const masked = input.uint(1);
   check(size <= maxSize && masked <= 1, "a residual's header is malformed");
-  const content = allocate(size);
-  let filled = 0;
-  do {
-    const frame = takeFrame(input);
-    check(frame.size !== null && filled + frame.size <= size, "a residual's frames do not fit its size");
-    content.set(decodeFrame(frame, frame.size), filled);
-    filled += frame.size;
-  } while (input.remaining > 0);
-  check(filled === size, "a residual's frames do not fit its size");
-  return { masked, content: new Cursor(content, "a residual's content") };
+  return { masked, content: new Cursor(decodeFrames(input, size), "a residual's content") };
 }
 
 /** The byte ranges that take part: the cells whose bit is set, and what follows the last whole cell. */

@@ -6,6 +6,7 @@ import * as grid from "./grid.js";
 import { crc32c, xxh128 } from "./hashes.js";
 import { fullChunkBytes, objectKey } from "./layout.js";
 import { applyResidual } from "./residual.js";
+import { applySparseResidual } from "./sparse-residual.js";
 import { RESIDUAL, SAME, WHOLE } from "./table.js";
 import { TYPES } from "./types.js";
 
@@ -83,7 +84,8 @@ export class StoredArray {
       check(row.offset === 0 && row.length === 0 && row.crc32c === 0, `${label} is same but has stored bytes`);
       values = readBase();
     } else {
-      values = applyResidual(readBase(), this.#readStored(chunk), this.type);
+      const apply = this.layout.residual === "sparse" ? applySparseResidual : applyResidual;
+      values = apply(readBase(), this.#readStored(chunk), this.type);
     }
     const blame = row.kind === WHOLE ? "corrupt" : "base mismatch";
     check(xxh128([values]).equals(row.digest), `${label} fails its digest`, blame);

@@ -1,7 +1,7 @@
 // Zstandard frames (RFC 8878). The library allocates whatever a frame claims and does not say where one ends,
 // so the headers are read here first.
 import { decompress, init } from "@bokuweb/zstd-wasm";
-import { Cursor } from "./bytes.js";
+import { allocate, Cursor } from "./bytes.js";
 import { check, refuse } from "./errors.js";
 
 await init();
@@ -10,7 +10,7 @@ const MAGIC = 0xfd2fb528;
 const RLE_BLOCK = 1;
 
 /** Takes one frame from `cursor`. Its `size` is null if the frame does not state one. */
-export function takeFrame(cursor) {
+function takeFrame(cursor) {
   const start = cursor.position;
   check(cursor.uint(4) === MAGIC, "a Zstandard frame has the wrong magic number");
   const descriptor = cursor.uint(1);
@@ -41,6 +41,20 @@ export function decodeFrame(frame, size) {
   }
   check(decoded.length === size, "a Zstandard frame decodes to the wrong size");
   return decoded;
+}
+
+/** The `size` bytes of a residual's content, from the frames that are the rest of `input`. */
+export function decodeFrames(input, size) {
+  const content = allocate(size);
+  let filled = 0;
+  do {
+    const frame = takeFrame(input);
+    check(frame.size !== null && filled + frame.size <= size, "a residual's frames do not fit its size");
+    content.set(decodeFrame(frame, frame.size), filled);
+    filled += frame.size;
+  } while (input.remaining > 0);
+  check(filled === size, "a residual's frames do not fit its size");
+  return content;
 }
 
 /** The frame that `bytes` consists of. */

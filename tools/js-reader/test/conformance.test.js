@@ -5,7 +5,7 @@ import { test } from "node:test";
 import { open, Tagged } from "../index.js";
 import { parseExact } from "../lib/exact-json.js";
 import { encodeText } from "../lib/text.js";
-import { cases, casesText, refusal, specFile } from "./support.js";
+import { casesText, refusal, specFile } from "./support.js";
 
 const LEFT_OUT = {
   "no locator": /no valid locator/,
@@ -51,8 +51,31 @@ const REASONS = {
   "cut-residual.tsckpt": /residual ends early/,
 };
 
-function readEverything(file) {
-  const checkpoint = open(specFile(file));
+const SPARSE_REASONS = {
+  "k-above-c.tsckpt": /counts are malformed/,
+  "c-above-g.tsckpt": /counts are malformed/,
+  "g-above-n.tsckpt": /counts are malformed/,
+  "huge-counts.tsckpt": /counts are malformed/,
+  "no-change.tsckpt": /counts are malformed/,
+  "content-long.tsckpt": /frames do not fit/,
+  "content-short.tsckpt": /frames do not fit/,
+  "spare-gap.tsckpt": /gaps do not fit/,
+  "spare-step.tsckpt": /gaps do not fit/,
+  "spare-wide-step.tsckpt": /do not fit its wide steps/,
+  "missing-wide-step.tsckpt": /do not fit its wide steps/,
+  "change-past-end.tsckpt": /passes the end/,
+  "gap-past-end.tsckpt": /passes the end/,
+  "cut-counts.tsckpt": /residual ends early/,
+  "no-frame.tsckpt": /residual ends early/,
+  "cut-frame.tsckpt": /residual ends early/,
+  "sizeless-frame.tsckpt": /frames do not fit/,
+  "undeclared.tsckpt": /sparse residual needs its feature/,
+  "unknown-residual.tsckpt": /residual does not fit/,
+  "other-values.tsckpt": /fails its digest/,
+};
+
+function readEverything(file, folder) {
+  const checkpoint = open(specFile(file, folder));
   try {
     const encode = (tree) => encodeTree(tree, checkpoint.tensors);
     return {
@@ -115,24 +138,32 @@ function withEntries(node) {
   return Array.isArray(node) ? node.map(withEntries) : node;
 }
 
-const exactCases = parseExact(casesText).get("valid");
+function testFolder(folder, reasons) {
+  const text = casesText(folder);
+  const cases = JSON.parse(text);
+  const exactCases = parseExact(text).get("valid");
+  const testRefusal = (file, why, expected) =>
+    test(`refuses ${folder}/${file}: ${why}`, () => assert.throws(() => readEverything(file, folder), expected));
 
-cases.valid.forEach(({ file, optional, id, tensors }, index) => {
-  if (optional) {
-    test(`refuses ${file}`, () =>
-      assert.throws(() => readEverything(file), refusal("unsupported", LEFT_OUT[optional])));
-    return;
-  }
-  const [tree, metadata] = ["tree", "metadata"].map((field) => withEntries(exactCases[index].get(field)));
-  test(`reads ${file}`, () => assert.deepEqual(readEverything(file), { id, tensors, tree, metadata }));
-});
+  cases.valid.forEach(({ file, optional, id, tensors }, index) => {
+    if (optional) {
+      testRefusal(file, optional, refusal("unsupported", LEFT_OUT[optional]));
+      return;
+    }
+    const [tree, metadata] = ["tree", "metadata"].map((field) => withEntries(exactCases[index].get(field)));
+    test(`reads ${folder}/${file}`, () =>
+      assert.deepEqual(readEverything(file, folder), { id, tensors, tree, metadata }));
+  });
 
-for (const { file, error, reason, optional } of cases.invalid) {
-  if (optional) {
-    test(`refuses ${file}`, () => assert.throws(() => readEverything(file), refusal("unsupported", LEFT_OUT[optional])));
-    continue;
+  for (const { file, error, reason, optional } of cases.invalid) {
+    if (optional) {
+      testRefusal(file, optional, refusal("unsupported", LEFT_OUT[optional]));
+      continue;
+    }
+    // A file that `reasons` does not know yet is still held to its kind.
+    testRefusal(file, reason, refusal(OTHER_KINDS[basename(file)] ?? error, reasons[basename(file)] ?? /./));
   }
-  // A file that REASONS does not know yet is still held to its kind.
-  const expected = refusal(OTHER_KINDS[basename(file)] ?? error, REASONS[basename(file)] ?? /./);
-  test(`refuses ${file}: ${reason}`, () => assert.throws(() => readEverything(file), expected));
 }
+
+testFolder("v1", REASONS);
+testFolder("features/sparse_residual", SPARSE_REASONS);
