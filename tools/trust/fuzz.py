@@ -20,7 +20,7 @@ from .mutation import mutate_bytes, mutate_json
 from .tally import Effort, Fault, Tally, require
 
 _QUICK_INPUTS = 150
-_IN_C = ("frame", "encoder", "residuals")
+_IN_C = ("frame", "encoder", "residuals", "sparse_residuals")
 
 
 def run(folder: Path, effort: Effort) -> Tally:

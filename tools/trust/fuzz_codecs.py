@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorstore_ckpt.codecs import chunk, extension, residual, residual_numpy, zstd
+from tensorstore_ckpt.codecs import chunk, extension, residual, residual_numpy, sparse, sparse_numpy, zstd
 from tensorstore_ckpt.format.dtypes import DTYPES
 
 from .fuzz_input import Target, Variant
@@ -121,4 +121,52 @@ def residuals(folder: Path) -> Target:
             zstd.decompress_into(stored[5:], content := np.empty(size, np.uint8))
             variants.append(Variant(stored, partial(parse, base, dtype)))
             variants.append(Variant(content.tobytes(), partial(parse_content, base, dtype, masked)))
+    return Target(variants)
+
+
+def sparse_residuals(folder: Path) -> Target:
+    """Stored bytes, content in a valid frame, and any values to code. C and NumPy must agree."""
+
+    def both_ways(job: Callable[[], bytes | None]) -> bytes | None:
+        results, usual = [], sparse.implementation
+        for sparse.implementation in (sparse_numpy, usual):
+            results.append(job())
+        require(results[0] == results[1], "C and NumPy disagree")
+        return results[0]
+
+    def decoded(base: np.ndarray, dtype: str, data: bytes) -> bytes | None:
+        return both_ways(partial(_fills, partial(sparse.decode, _exactly(data), base, DTYPES[dtype]), base))
+
+    def encoded(base: np.ndarray, values: np.ndarray) -> bytes | None:
+        changes = sparse.advance(moved := base.copy(), values)
+        require(moved.tobytes() == values.tobytes(), "the base has not become the values")
+        return None if changes is None else changes.encode()
+
+    def parse(base: np.ndarray, dtype: str, data: bytes) -> bool:
+        return decoded(base, dtype, data) is not None
+
+    def parse_content(base: np.ndarray, dtype: str, data: bytes) -> bool:
+        return parse(base, dtype, data[:12] + zstd.compress(data[12:], 1))
+
+    def parse_values(base: np.ndarray, dtype: str, flips: bytes) -> bool:
+        base = base[: len(flips) // base.itemsize]
+        values = (base.view(np.uint8) ^ _exactly(flips[: base.nbytes])).view(base.dtype)
+        if (stored := both_ways(partial(encoded, base, values))) is None:
+            return False
+        require(decoded(base, dtype, stored) == values.tobytes(), "a residual does not decode to its values")
+        return True
+
+    variants = []
+    for dtype in ("int8", "bfloat16", "float32", "float64", "complex128"):
+        base = _weights(dtype, 700)
+        for changed, step in ((slice(100, 200), 3), (slice(None, None, 37), 200), (slice(5, None, 300), 1)):
+            values = base.copy()
+            values.view(f"u{min(base.itemsize, 8)}")[changed] += step
+            changes = sparse.advance(base.copy(), values)
+            stored = changes.encode()
+            zstd.decompress_into(stored[12:], content := np.empty(changes.nbytes, np.uint8))
+            variants.append(Variant(stored, partial(parse, base, dtype)))
+            variants.append(Variant(stored[:12] + content.tobytes(), partial(parse_content, base, dtype)))
+        flips = base.view(np.uint8) ^ values.view(np.uint8)
+        variants.append(Variant(flips.tobytes(), partial(parse_values, base, dtype)))
     return Target(variants)

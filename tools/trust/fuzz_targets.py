@@ -23,7 +23,7 @@ from tensorstore_ckpt.format.index import INDEX_NAME
 from tensorstore_ckpt.reading import opener
 
 from .forging import CONFORMANCE_FILES, Forge, overwrite, sealed, text_of, unsealed
-from .fuzz_codecs import encoder, frame, residuals
+from .fuzz_codecs import encoder, frame, residuals, sparse_residuals
 from .fuzz_input import Target, Variant
 from .states import bits, load_in_batches
 from .tally import Fault, require
@@ -154,4 +154,7 @@ def index(folder: Path) -> Target:
     return Target(variants, True)
 
 
-TARGETS = {target.__name__: target for target in (locator, manifest, tree, table, index, frame, encoder, residuals)}
+TARGETS = {
+    target.__name__: target
+    for target in (locator, manifest, tree, table, index, frame, encoder, residuals, sparse_residuals)
+}

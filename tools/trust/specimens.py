@@ -56,12 +56,23 @@ def specimens(folder: Path) -> Iterator[Specimen]:
     old, delta = _sharded(0, folder / "sharded"), _sharded(2, folder / "sharded-delta", base=folder / "sharded")
     yield Specimen("sharded", old, old, flat_state(0))
     yield from (Specimen("sharded", delta, victim, new) for victim in (delta, old))
+    yield _published(folder / "published")
     yield from (Specimen("without a locator", path, path, new) for path in _without_locators(folder))
 
 
 def _sharded(version: int, path: Path, **options: Any) -> Path:
     save_sharded(flat_state(version), path, chunk_size=_CHUNK_BYTES, **options)
     return path
+
+
+def _published(folder: Path) -> Specimen:
+    """A Publisher writes a delta only between states with the same names."""
+    states = [{name: value for name, value in flat_state(n).items() if "only in" not in name} for n in range(3)]
+    with tc.Publisher(folder, chunk_size=_CHUNK_BYTES) as publisher:
+        for each in states:
+            publisher.publish(each)
+    path = folder / "delta-00000003.tsckpt"
+    return Specimen("sparse delta", path, path, states[-1])
 
 
 def _without_locators(folder: Path) -> Iterator[Path]:
