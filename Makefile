@@ -62,7 +62,7 @@ sanitize: $(VENV)/test.installed
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2:quarantine_size_mb=16 \
 		PYTHONMALLOC=malloc SANITIZED_EXTENSIONS=build/sanitize \
-		$(BIN)/python -m pytest --capture=sys tests/codecs/test_residual.py tests/codecs/test_frames.py
+		$(BIN)/python -m pytest --capture=sys $(addprefix tests/codecs/test_,residual.py sparse.py frames.py cast.py)
 
 trust: $(VENV)/trust.installed
 	@command -v strace >/dev/null || { echo "make trust needs strace on the PATH." >&2; exit 1; }

@@ -127,7 +127,7 @@ def test_the_extension_checks_its_arguments(native):
 
 
 def test_the_example_in_the_specification():
-    section = (ROOT / "FORMAT.md").read_text().partition("### 12.4")[2]
+    section = (ROOT / "FORMAT.md").read_text().partition("### 12.4")[2].partition("### 12.5")[0]
     rows = [line.split("|") for line in section.splitlines() if re.match(r"\| -?\d", line)]
     base, values = (np.array([float(row[column]) for row in rows], "bfloat16").view("u2") for column in (1, 4))
     stored = residual.encode(values, base, DTYPES["bfloat16"])
