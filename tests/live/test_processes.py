@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorstore_ckpt as tc
-from support import assert_same, live_jobs
+from support import ROOT, assert_same, live_jobs
 from support.live import blank, state_at
 from tools.gloo_ranks import on_ranks
 
@@ -95,5 +95,13 @@ def test_ranks_publish_their_shards_and_go_on_after_a_restart(tmp_path):
 
 def test_a_rank_that_fails_or_dies_publishes_nothing(tmp_path):
     assert on_ranks(2, live_jobs.fail_on_one_rank, tmp_path) == [None, 9]
-    assert tc.Follower(tmp_path, live := blank()).update() == 2
+    live = blank()
+    assert tc.Follower(tmp_path, live).update() == 2
     assert_same(live, state_at(2))
+
+
+def test_the_example(tmp_path):
+    example = ROOT / "examples/live_weights.py"
+    printed = subprocess.run([sys.executable, example, tmp_path], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines()[-1].startswith("version 20: ")
+    assert len(example.read_text().splitlines()) < 40

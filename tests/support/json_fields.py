@@ -28,6 +28,7 @@ _CALLS = [
     "convert base.tsckpt small.tsckpt --bits 8",
     "estimate base.tsckpt",
     "log run",
+    "log live",
     "gc run --keep-last 1",
 ]
 
@@ -42,6 +43,8 @@ def _write_inputs():
     with tc.CheckpointManager("run") as run:
         for step in (1, 2):
             run.save(step, state, metrics={"loss": 1 / step})
+    with tc.Publisher("live") as publisher:
+        publisher.publish(state)
 
 
 def _fields(value, path="", by_name=False):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 SECTIONS = (
     *("whole", "tiny", "scaling", "startup", "sizes", "memory", "export_memory", "delta_sizes", "delta_speed"),
-    *("background", "training", "distributed", "many_ranks", "remote", "lossy"),
+    *("background", "training", "distributed", "many_ranks", "remote", "lossy", "live"),
     *("cpu_time", "gil", "load_into", "growth", "gpu"),
 )
 

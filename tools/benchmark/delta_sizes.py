@@ -46,7 +46,7 @@ def _zipnn_bytes(old: State, new: State) -> int:
     return total
 
 
-def _xor_bytes(old: State, new: State) -> int:
+def xor_bytes(old: State, new: State) -> int:
     total = 0
     for name, tensor in new.items():
         base = _counterpart(name, tensor, old).reshape(-1, tensor.itemsize)
@@ -62,16 +62,16 @@ def _size_row(label: str, old: State, new: State) -> tuple[list[str], float]:
     delta = tc.dumps(new, base=base)
     check_exact("Our delta", tc.loads(delta, base=base), new)
     sizes = [
-        size / raw_bytes(new) for size in (len(tc.dumps(new)), _zipnn_bytes(old, new), _xor_bytes(old, new), len(delta))
+        size / raw_bytes(new) for size in (len(tc.dumps(new)), _zipnn_bytes(old, new), xor_bytes(old, new), len(delta))
     ]
     return [label, *(f"{size:.4f}" for size in sizes)], sizes[-1]
 
 
-def _training_steps(model: Any, steps: int) -> Iterator[torch.optim.Optimizer]:
+def training_steps(model: Any, steps: int, rate: float = 1e-5) -> Iterator[torch.optim.Optimizer]:
     """Real AdamW steps on the text of the licence, with fp32 weights."""
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt").input_ids[0]
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate)
     starts = torch.randint(len(tokens) - 64, (steps, 2), generator=torch.Generator().manual_seed(0))
     for step_starts in starts:
         batch = torch.stack([tokens[start : start + 64] for start in step_starts])
@@ -81,7 +81,7 @@ def _training_steps(model: Any, steps: int) -> Iterator[torch.optim.Optimizer]:
         yield optimizer
 
 
-def _bf16(model: Any) -> State:
+def bf16(model: Any) -> State:
     return {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
 
 
@@ -98,24 +98,24 @@ def _with_moments(model: Any, optimizer: torch.optim.Optimizer) -> State:
 def _run_pairs() -> Iterator[tuple[str, State, State, float | None]]:
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     # The published weights are exact bf16 values, so the first steps change fewer of them than later ones do.
-    warm_up, published = 20, _bf16(model)
-    for step, optimizer in enumerate(_training_steps(model, warm_up + 20), 1 - warm_up):
+    warm_up, published = 20, bf16(model)
+    for step, optimizer in enumerate(training_steps(model, warm_up + 20), 1 - warm_up):
         if step == 0:
-            start, start_with_moments = _bf16(model), _with_moments(model, optimizer)
+            start, start_with_moments = bf16(model), _with_moments(model, optimizer)
             yield "SmolLM2 as bf16, published and 20 AdamW steps on", published, start, 0.03
         elif step == 1:
-            yield "The same run, steps 20 and 21", start, _bf16(model), 0.01
-    yield "The same run, steps 20 and 40", start, _bf16(model), 0.03
+            yield "The same run, steps 20 and 21", start, bf16(model), 0.01
+    yield "The same run, steps 20 and 40", start, bf16(model), 0.03
     yield "The same as fp32, with Adam's moments", start_with_moments, _with_moments(model, optimizer), None
 
     model.requires_grad_(False).model.layers[-1].requires_grad_(True)
-    start = _bf16(model)
-    for _ in _training_steps(model, 5):
+    start = bf16(model)
+    for _ in training_steps(model, 5):
         pass
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    with tc.open(tc.dumps(_bf16(model), base=start), base=start) as checkpoint:
+    with tc.open(tc.dumps(bf16(model), base=start), base=start) as checkpoint:
         stored = sum(checkpoint[name].stored_bytes for name in frozen)
-    yield f"Only the last layer trained ({stored} bytes for {len(frozen)} frozen tensors)", start, _bf16(model), None
+    yield f"Only the last layer trained ({stored} bytes for {len(frozen)} frozen tensors)", start, bf16(model), None
 
 
 def run(folder: Path, rounds: int) -> None:

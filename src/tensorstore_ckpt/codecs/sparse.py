@@ -20,6 +20,8 @@ implementation: ModuleType = extension.residuals or sparse_numpy
 
 _HEADER = struct.Struct("<III")
 _WIDEST_WORD = 8
+# Shorter planes share a frame, since a table for each would cost more than it saves.
+_SHORTEST_PLANE = 400
 
 
 class Changes(NamedTuple):
@@ -45,7 +47,8 @@ class Changes(NamedTuple):
 
     def encode(self) -> bytes:
         planes = self.wide.reshape(-1, self.width).T
-        pieces = [piece for piece in (self.gaps, self.steps, *planes) if len(piece)]
+        wide = planes if planes.shape[1] >= _SHORTEST_PLANE else [planes.ravel()]
+        pieces = [piece for piece in (self.gaps, self.steps, *wide) if len(piece)]
         frames = zstd.compress_huffman(np.concatenate(pieces), list(map(len, pieces)))
         return b"".join([_HEADER.pack(len(self.gaps), len(self.steps), planes.shape[1]), frames])
 

@@ -6,7 +6,7 @@
 #include "cpu.h"
 
 /* As a gap it skips that many words and changes none. As a step it stands for the next wide one. */
-enum { ESCAPE = 255, LINE = 64 };
+enum { ESCAPE = 255, LINE = 64, BYTES_AHEAD = 4096, GAPS_AHEAD = 48 };
 
 typedef struct {
     uint8_t *gaps, *steps, *wide;
@@ -68,6 +68,7 @@ INLINE Changes advance_words(Changes out, const uint8_t *values, uint8_t *base, 
         uint64_t masks[64], changed = 0;
         size_t lines = (length - done) / LINE < 64 ? (length - done) / LINE : 64;
         for (size_t line = 0; line < lines; line++) {
+            __builtin_prefetch((const void *)((uintptr_t)base + done + line * LINE + BYTES_AHEAD));
             masks[line] = differing_bytes(values + done + line * LINE, base + done + line * LINE, with_vectors);
             changed |= (uint64_t)(masks[line] != 0) << line;
         }
@@ -93,7 +94,14 @@ static bool changes_fit(Changes in, size_t count) {
 
 /* The changes fit. */
 INLINE void patch_words(Changes in, uint8_t *values, size_t width) {
-    for (size_t i = 0; i < in.gap_count; i++) {
+    /* The changes lie too far apart for the CPU to guess the next. */
+    const uint8_t *ahead = values;
+    for (size_t i = 0, fetched = 0; i < in.gap_count; i++) {
+        for (; fetched < in.gap_count && fetched <= i + GAPS_AHEAD; fetched++) {
+            ahead += in.gaps[fetched] * width;
+            __builtin_prefetch(ahead, 1);
+            ahead += (in.gaps[fetched] != ESCAPE) * width;
+        }
         values += in.gaps[i] * width;
         if (in.gaps[i] == ESCAPE) continue;
         uint64_t zigzag = *in.steps++ + 1u;
