@@ -168,7 +168,7 @@ def main(spec: Path, swaps_directories: bool = True) -> None:
     use_the_other_libraries()
     run_commands()
     assert not list(Path().rglob("*.tmp"))
-    files = sum(read_conformance_files(listing.parent) for listing in spec.glob("v*/cases.json"))
+    files = sum(read_conformance_files(listing.parent) for listing in spec.glob("**/cases.json"))
     assert files
     print(f"the main job and {files} conformance files")
 

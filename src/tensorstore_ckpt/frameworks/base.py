@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays.array import Array
@@ -31,6 +31,10 @@ class Framework(ABC):
     @abstractmethod
     def capture(self, value: Any) -> TensorData:
         """Describe a live tensor. Its values are read later."""
+
+    def identity(self, value: Any) -> Hashable | None:
+        """That of its `capture`, at less cost. It changes when the tensor moves."""
+        return self.capture(value).identity
 
     @abstractmethod
     def dtype(self, dtype: DType) -> Any:

@@ -106,17 +106,24 @@ class TorchFramework(Framework):
         dtype, shape = _FROM_TORCH[tensor.dtype], tuple(tensor.shape)
         if tensor.is_sparse:
             arrays = (_array(tensor._indices(), DTYPES["int64"]), _array(tensor._values(), dtype))
-            return TensorData(Kind("torch", SparseCoo(shape, tensor.is_coalesced())), arrays, ("torch", id(value)))
-        # Lazy devices such as XLA report one address for every tensor, so there only the same object is a tie.
-        identity: Hashable = ("torch", id(value)) if tensor.numel() else None
-        if tensor.numel() and tensor.device.type in ("cpu", "cuda") and (address := tensor.data_ptr()):
-            flags = (tensor.is_conj(), tensor.is_neg())
-            identity = ("torch", tensor.device, address, shape, tensor.stride(), dtype, flags)
+            return TensorData(Kind("torch", SparseCoo(shape, tensor.is_coalesced())), arrays, self.identity(value))
+        identity = self.identity(value)
         if dtype is _FLOAT4:
             encoding = Packed(dtype.name, (*shape[:-1], 2 * shape[-1]))
             stream = _array(tensor.view(torch.uint8).reshape(-1), DTYPES["uint8"])
             return TensorData(Kind("torch", encoding), (stream,), identity)
         return TensorData(_PLAIN, (_array(tensor, dtype),), identity)
+
+    def identity(self, value: Any) -> Hashable | None:
+        tensor = value if type(value) in (torch.Tensor, torch.nn.Parameter) else _plain(value)
+        if not tensor.is_sparse:
+            if not tensor.numel():
+                return None
+            # Lazy devices such as XLA report one address for every tensor, so there only the same object is a tie.
+            if (tensor.is_cpu or tensor.is_cuda) and (address := tensor.data_ptr()):
+                layout = (tuple(tensor.shape), tensor.stride(), _FROM_TORCH.get(tensor.dtype))
+                return "torch", tensor.device, address, *layout, (tensor.is_conj(), tensor.is_neg())
+        return "torch", id(value)
 
     def dtype(self, dtype: DType) -> Any:
         if dtype not in _TO_TORCH:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..arrays.source import Source
@@ -30,7 +30,7 @@ def _views(tensor: Any) -> list[Any]:
 def _identity(tensor: Any) -> object:
     framework = framework_of(tensor)
     assert framework is not None
-    return tuple([framework.capture(view).identity for view in _views(tensor)])
+    return tuple([framework.identity(view) for view in _views(tensor)])
 
 
 def _in_place(name: str, error: UnsupportedError) -> UsageError:
@@ -39,6 +39,9 @@ def _in_place(name: str, error: UnsupportedError) -> UsageError:
 
 class LiveTensors:
     """They are looked up anew for each version, since a model may have moved or replaced some."""
+
+    # The identities of the tensors when they were last found not to overlap.
+    _apart: list[Hashable] | None = None
 
     def __init__(self, into: Any, slices: Mapping[str, Any] | None) -> None:
         if not isinstance(slices, Mapping | None):
@@ -76,11 +79,13 @@ class LiveTensors:
                         f"{UNCHANGED} Untie them."
                     )
                 indexes[fill] = index
-        for first, second in plan.overlaps():
+        memory = [fill.live.identity for fill in plan.fills]
+        for first, second in plan.overlaps() if memory != self._apart else ():
             raise UsageError(
                 f"Elements of {first.name} and {second.name} overlap in memory, so they cannot be updated in place. "
                 f"{UNCHANGED} Give each memory of its own."
             )
+        self._apart = memory
         return [(TensorUpdate(fill), indexes[fill]) for fill in plan.fills]
 
     def _fills(self, name: str, tensor: Any, saved: TensorData) -> list[Fill]:

@@ -137,10 +137,11 @@ class TensorUpdate:
 
     def renew(self) -> bool:
         """If time has passed, so that a device is written after the caller's work. False if the tensor has moved."""
-        now = self.fill.framework.capture(self.fill.target)
-        if now.identity != self.fill.live.identity:
+        framework, target = self.fill.framework, self.fill.target
+        if framework.identity(target) != self.fill.live.identity:
             return False
-        self.live = self.live if self._is_copy else now.arrays[0]
+        if self.on_device:
+            self.live = framework.capture(target).arrays[0]
         return True
 
     def jobs(self, late: bool) -> Iterator[tuple[Callable[[], None], int]]:

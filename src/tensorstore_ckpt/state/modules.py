@@ -85,9 +85,10 @@ def forgiving_parts(model: Any) -> dict[str, Any]:
 
 def post_hooks(model: Any) -> list[Callable[[], object]]:
     """Children's first. One in a module that converts may be the second half of a pair, and is left out."""
-    keys = sys.modules["torch"].nn.modules.module._IncompatibleKeys
     hooks = [hook for child in model.children() for hook in post_hooks(child)]
-    own = () if _converts(model) else model._load_state_dict_post_hooks.values()
+    if not (own := model._load_state_dict_post_hooks.values()) or _converts(model):
+        return hooks
+    keys = sys.modules["torch"].nn.modules.module._IncompatibleKeys
     return hooks + [partial(hook, model, keys([], [])) for hook in own]
 
 
