@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test lint sanitize trust spec bench gpu release-check clean
+.PHONY: help demo quick test lint sanitize trust spec bench gpu vllm release-check clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
@@ -14,6 +14,7 @@ help:
 	@echo "make spec      write the schema and the conformance files"
 	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
 	@echo "make gpu       run the tests and the benchmark that need a CUDA device"
+	@echo "make vllm      check the plugin against vLLM, in an environment of its own of several GB"
 	@echo "make release-check  build a wheel and an sdist into dist/, and try each way to install"
 	@echo "make clean     remove the environment and all that was built"
 
@@ -79,6 +80,13 @@ gpu: $(VENV)/test.installed
 		f"make gpu needs a CUDA device, and torch {torch.__version__} sees none. Check the driver, and that this build has CUDA.")'
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python -m tools.benchmark gpu $(ARGS)
+
+# vLLM pins its own torch, so it cannot share the environment. Its warnings are not ours to fix.
+VLLM_VENV ?= build/vllm
+vllm: $(VENV)/minio
+	test -x $(VLLM_VENV)/bin/python || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python tools/vllm_check/environment.py
+	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(VLLM_VENV)/bin/python -m pytest -W ignore tools/vllm_check $(ARGS)
 
 release-check:
 	$(PYTHON) -m tools.release $(ARGS)
