@@ -232,6 +232,11 @@ def test_a_follower_on_a_device(device, tmp_path, chunks):
     with pytest.warns(tc.CheckpointWarning, match="'large' has been changed"):
         followers[0].update()
     assert_same(worker, trainer)
+    followers[1].fetch()
+    part["large"][5, 5] += 1
+    with pytest.warns(tc.CheckpointWarning, match="'large' has been changed"):
+        followers[1].update()
+    assert_same(part["large"], trainer["large"][100:, 200:900])
 
 
 def test_an_update_comes_after_the_callers_work(device, later, tmp_path):

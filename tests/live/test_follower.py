@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ import tensorstore_ckpt as tc
 from support import ALL_TYPES, assert_same, damage_chunk, random_bits, weights
 from support.live import blank, publish, publisher_of, state_at
 from tensorstore_ckpt.codecs import sparse, sparse_numpy
+from tensorstore_ckpt.live.folder import Listed
 from tensorstore_ckpt.reading import update
 from tensorstore_ckpt.storage.local import files as local_files
 from tensorstore_ckpt.storage.remote import requests
@@ -159,21 +162,65 @@ def test_tensors_that_are_not_as_it_left_them(tmp_path, publisher, name, sliced)
     assert_same(live[name], state_at(2)[name][index])
 
 
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[:, 5:20]], ids=["whole", "slice"])
+def test_a_write_between_fetch_and_update_is_mended_by_the_next_version(tmp_path, publisher, index):
+    live = {"embed": blank()["embed"][index].copy()}
+    follower = tc.Follower(tmp_path, live, slices={"embed": index})
+    publish(publisher)
+    follower.update()
+    publish(publisher)
+    follower.fetch()
+    live["embed"][0] = 0
+    follower.update()
+    publish(publisher)
+    with pytest.warns(tc.CheckpointWarning, match="has been changed"):
+        follower.update()
+    assert_same(live["embed"], state_at(3)["embed"][index])
+
+
+def test_one_thread_fetches_while_another_updates(tmp_path, publisher, monkeypatch):
+    live, list_now, stop = blank(), Listed.__init__, threading.Event()
+    follower, fetcher = tc.Follower(tmp_path, live), ThreadPoolExecutor(1)
+
+    def list_slowly(self, directory):
+        list_now(self, directory)
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.03)
+
+    def keep_fetching():
+        while not stop.wait(0.001):
+            follower.fetch()
+
+    monkeypatch.setattr(Listed, "__init__", list_slowly)
+    with fetcher:
+        fetching = fetcher.submit(keep_fetching)
+        try:
+            for version in range(1, 12):
+                publish(publisher)
+                assert follower.update() == version
+                assert_same(live, state_at(version))
+        finally:
+            stop.set()
+    fetching.result()
+
+
 def test_a_fetch_changes_nothing_and_the_update_after_it_reads_nothing(tmp_path, publisher, opened_by):
     live = blank()
     follower = tc.Follower(tmp_path, live)
     for version in (1, 3):
         before = copy.deepcopy(live)
         publish(publisher)
-        assert (follower.fetch(), follower.fetch()) == (version, version)
+        assert follower.fetch() == version
         assert_same(live, before)
         publish(publisher)
+        assert opened_by(follower.fetch) == []
         assert opened_by(follower.update) == []
         assert follower.version == version
         assert_same(live, state_at(version))
 
 
-def test_a_tensor_that_moves_between_fetch_and_update(tmp_path):
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_tensor_that_moves_between_fetch_and_update(tmp_path, replaced):
     trainer, worker = torch.nn.Linear(50, 40), torch.nn.Linear(50, 40)
     follower = tc.Follower(tmp_path, worker)
     with tc.Publisher(tmp_path) as publisher:
@@ -181,7 +228,10 @@ def test_a_tensor_that_moves_between_fetch_and_update(tmp_path):
             trainer.weight.data[0] += 1e-6
             publisher.publish(trainer)
             follower.fetch()
-            worker.weight.data = worker.weight.data.clone()
+            if replaced:
+                worker.weight = torch.nn.Parameter(worker.weight.data.clone())
+            else:
+                worker.weight.data = worker.weight.data.clone()
             assert follower.update() == version
             assert_same(worker.state_dict(), trainer.state_dict())
 
@@ -195,7 +245,7 @@ def test_up_to_holds_workers_at_one_version(tmp_path, publisher):
     assert_same(live, state_at(4))
     publish(publisher, 15)
     with pytest.raises(tc.NotFoundError, match="no longer has version 5"):
-        follower.update(up_to=5)
+        follower.update(timeout=None, up_to=5)
 
 
 def test_it_waits_for_a_folder_that_does_not_exist_yet(tmp_path):
@@ -210,8 +260,8 @@ def test_it_waits_for_a_folder_that_does_not_exist_yet(tmp_path):
     assert follower.update(timeout=0.02) is None
 
 
-@pytest.mark.parametrize("count", [1, 3, 4])
-def test_a_folder_that_was_emptied_and_published_into_again(tmp_path, count):
+@pytest.mark.parametrize(("published", "count"), [(1, 1), (3, 3), (4, 3), (4, 4)])
+def test_a_folder_that_was_emptied_and_published_into_again(tmp_path, published, count):
     live = blank()
     follower = tc.Follower(tmp_path / "live", live)
     with publisher_of(tmp_path / "live") as publisher:
@@ -219,10 +269,10 @@ def test_a_folder_that_was_emptied_and_published_into_again(tmp_path, count):
     follower.update()
     shutil.rmtree(tmp_path / "live")
     with publisher_of(tmp_path / "live") as publisher:
-        for version in range(count):
+        for version in range(published):
             publisher.publish(state_at(101 + version))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert follower.update() == count
+        assert follower.update(up_to=count) == count
     assert len(caught) == (count <= 3)
     assert_same(live, state_at(100 + count))
 

@@ -93,6 +93,10 @@ def test_ranks_publish_their_shards_and_go_on_after_a_restart(tmp_path):
         assert_same((whole, columns["0.weight"]), (published[version], published[version]["0.weight"][index]))
 
 
+def test_ranks_start_over_in_an_emptied_folder(tmp_path):
+    assert on_ranks(2, live_jobs.start_over, tmp_path / "live") == [None, None]
+
+
 def test_a_rank_that_fails_or_dies_publishes_nothing(tmp_path):
     assert on_ranks(2, live_jobs.fail_on_one_rank, tmp_path) == [None, 9]
     live = blank()

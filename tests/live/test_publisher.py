@@ -138,12 +138,22 @@ def test_a_restart_after_damage_takes_a_new_number_and_writes_in_full(tmp_path):
     assert_same(tc.load(at(tmp_path, "full", 5)), state_at(5))
 
 
-def test_a_version_that_was_deleted_under_it_is_made_good(tmp_path):
-    with publisher_of(tmp_path) as publisher:
-        publish(publisher, 3)
-        at(tmp_path, "full", 1).unlink()
+@pytest.mark.parametrize("lost", [("full", 6), ("delta", 7)])
+def test_a_version_that_was_deleted_under_it_is_made_good(tmp_path, lost):
+    with publisher_of(tmp_path, full_every=5, keep_last=6) as publisher:
+        publish(publisher, 8)
+        at(tmp_path, *lost).unlink()
         publish(publisher, 2)
-    assert_same(tc.load(at(tmp_path, "full", 5)), state_at(5))
+        assert_same(tc.load(at(tmp_path, "full", 10)), state_at(10))
+        publish(publisher, 5)
+    assert (listed(tmp_path, "full"), listed(tmp_path, "delta")) == ([10, 15], [*range(11, 16)])
+
+
+def test_a_cast_that_overflows_warns(tmp_path):
+    with tc.Publisher(tmp_path, "float16") as publisher:
+        publisher.publish({"w": np.float32([1, np.inf])})
+        with pytest.warns(tc.CheckpointWarning, match="'w'.* overflow"):
+            publisher.publish({"w": np.float32([1, 1e5])})
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -212,9 +222,11 @@ def test_one_writer_and_only_of_its_own_files(tmp_path):
         publish(publisher)
     with tc.CheckpointManager(tmp_path / "run", prefix="full") as run:
         run.save(1, state_at(1))
+    tc.save(state_at(1), at(tmp_path / "plain", "full", 1))
     for make in (tc.Publisher, lambda folder: tc.Follower(folder, blank()).update()):
-        with pytest.raises(tc.UsageError, match="not written by a Publisher"):
-            make(tmp_path / "run")
+        for folder in ("run", "plain"):
+            with pytest.raises(tc.UsageError, match="not written by a Publisher"):
+                make(tmp_path / folder)
     tc.CheckpointManager(tmp_path / "run", prefix="full").close()
 
 

@@ -85,11 +85,13 @@ def test_once(tmp_path, tsckpt):
     with publisher_of(live) as publisher:
         publish(publisher, 2)
         assert "ended with status 7" in tsckpt("follow", live, served, "--once", "--exec", "exit 7", status=3)
-        assert "at version 2 already" in tsckpt("follow", live, served, "--once", "--exec", "exit 7")
+        for _ in range(2):  # It is run until it has succeeded once.
+            assert "at version 2 already" in tsckpt("follow", live, served, "--once", "--exec", f"echo >> {live}/ran")
+            assert (live / "ran").read_text() == "\n"
         flip_bit(served / "model.safetensors", (served / "model.safetensors").stat().st_size - 9)
         assert "at version 2." in tsckpt("follow", live, served, "--once")
         assert _served(served) == _bytes_at(2)
-    assert sorted(os.listdir(served)) == ["config.json", "model.safetensors", "notes.txt"]
+    assert sorted(os.listdir(served)) == [".tsckpt-exec", "config.json", "model.safetensors", "notes.txt"]
 
 
 def test_a_restarted_publisher_brings_new_files(tmp_path, tsckpt):
@@ -112,3 +114,17 @@ def test_weights_that_it_did_not_write_are_left_alone(tmp_path, tsckpt, name):
     os.truncate(tmp_path / "model" / name, 70)
     tsckpt("follow", tmp_path / "live", tmp_path / "model", "--once", status=1)
     assert [path.stat().st_size for path in (tmp_path / "model").iterdir()] == [70]
+
+
+def test_a_late_follower_gets_the_config_of_the_newest_version(tmp_path, tsckpt):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config)
+    with tc.Publisher(tmp_path / "live") as publisher:
+        publisher.publish(model)
+        model.resize_token_embeddings(60, mean_resizing=False)
+        publisher.publish(model)
+        for parameter in model.parameters():  # No chunk can use the base.
+            parameter.data.normal_()
+        publisher.publish(model)
+    tsckpt("follow", tmp_path / "live", tmp_path / "served", "--once")
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "served").state_dict(), model.state_dict())

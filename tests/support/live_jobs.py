@@ -1,5 +1,6 @@
 """The processes of tests/live: a trainer and followers to kill, and ranks that publish their shards."""
 
+import contextlib
 import os
 import sys
 import time
@@ -67,6 +68,27 @@ def publish_shards(rank, folder, steps, background):
             assert follower.update(timeout=60) == version  # It appears with no further call of the publisher.
             assert_same(whole(worker), published[version])
     return published
+
+
+def start_over(rank, folder):
+    """Publishers come and go in one job, and a follower outlives their folders."""
+    import shutil
+
+    import pytest
+    import torch.distributed as dist
+
+    live = blank()
+    follower = tc.Follower(folder, live)
+    for first in (1, 11, 21):
+        with publisher_of(folder, background=True, process_group=dist.group.WORLD) as publisher:
+            publisher.publish(state_at(first))
+        with pytest.warns(tc.CheckpointWarning, match="anew") if first > 1 else contextlib.nullcontext():
+            assert follower.update() == 1
+        assert_same(live, state_at(first))
+        dist.barrier()
+        if not rank:
+            shutil.rmtree(folder)
+        dist.barrier()
 
 
 def fail_on_one_rank(rank, folder):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
 import time
 
 import click
 
-from ..errors import MissingFileError, StorageError
+from ..errors import BaseMismatchError, CorruptError, MissingFileError, NotFoundError, StorageError
 from ..live.folder import DELTA, FULL, KINDS, PUBLISHED_KEY, PublishedFolder
 from ..run.names import run_directory
 from .options import FAILURE
@@ -35,25 +33,28 @@ def follow(source: str, folder: str, once: bool, command: str | None) -> None:
     served = ServedFolder(source, folder)
     if not once:
         say(f"Following {source}.")
+    # At first it does not wait, so that a command which failed or was killed is run again now.
+    timeout: float | None = 0
     while True:
         sys.stdout.flush()
         try:
-            version = served.update(0 if once else None)
-        except StorageError as error:
-            if once or served.version is None:
+            version = served.update(timeout)
+        except (StorageError, CorruptError, BaseMismatchError, NotFoundError) as error:
+            if once or (isinstance(error, StorageError) and served.version is None):
                 raise
-            say(f"warning: {error} {folder} stays at version {served.version}. Trying again.", error=True)
+            say(f"warning: {error} {folder} stays as it is. Trying again.", error=True)
             time.sleep(_SECONDS_BEFORE_RETRY)
             continue
+        finally:
+            timeout = None
         if served.version is None:
-            raise MissingFileError(f"Nothing is published in {source!r}. Check the path, or leave out --once to wait.")
+            if once:
+                raise MissingFileError(f"Nothing is published in {source!r}. Check the path, or leave out --once.")
+            continue
         say(f"{folder} is at version {served.version}{' already' if version is None else ''}.")
-        status = 0
-        if command and version is not None:
-            sys.stdout.flush()
-            variables = {"TSCKPT_VERSION": str(version), "TSCKPT_FOLDER": os.path.abspath(served.folder)}
-            if status := subprocess.run(command, shell=True, env=os.environ | variables).returncode:
-                say(f"{'error' if once else 'warning'}: the command ended with status {status}.", error=True)
+        sys.stdout.flush()
+        if status := served.run(command) if command else 0:
+            say(f"{'error' if once else 'warning'}: the command ended with status {status}.", error=True)
         if once:
             sys.exit(FAILURE if status else 0)
 

@@ -16,6 +16,7 @@ from ..run.names import Names, run_directory
 from ..run.retention import Candidate, Policy, survivors
 from ..run.step_files import open_alone, step_record, step_version
 from ..storage.addresses import store_for
+from ..storage.store import Version
 from ..storage.urls import StorageOptions
 
 FULL, DELTA = KINDS = "full", "delta"
@@ -43,11 +44,20 @@ class Listed:
             for kind in KINDS
             if (number := self._names[kind].step_of(name)) is not None
         }
+        self._indexes: dict[tuple[str, int], Version | None] = {}
+
+    def version(self, kind: str, number: int) -> Version | None:
+        """None unless it is committed. The folder of a sharded one is listed before that, so its index is asked."""
+        key = kind, number
+        if key in self.files and self.files[key] is None and key not in self._indexes:
+            self._indexes[key] = step_version(self._names[kind].path(number))
+        return self.files.get(key) or self._indexes.get(key)
+
+    def versions(self, number: int | None) -> dict[str, Version]:
+        return {kind: found for kind in KINDS if number is not None and (found := self.version(kind, number))}
 
     def path(self, kind: str, number: int) -> str | None:
-        """None unless it is committed. The folder of a sharded one is listed before that."""
-        path = self._names[kind].path(number)
-        return path if (kind, number) in self.files and (self.files[kind, number] or step_version(path)) else None
+        return self._names[kind].path(number) if self.version(kind, number) else None
 
     def checkpoint(self, number: int) -> str | None:
         return self.path(FULL, number) or self.path(DELTA, number)
@@ -105,6 +115,11 @@ class PublishedFolder:
         full.store.make_folders(self.directory)
         full.lock = self.runs[DELTA].lock = full.store.lock(self.directory, take_over=True)
         self.scan()
+        listed = Listed(self.directory)
+        for kind, number in listed.files:
+            run = self.runs[kind]
+            if number not in run.files and number not in run.corrupt and (path := listed.path(kind, number)):
+                check_published({}, path)
         for run in self.runs.values():
             remove_leftovers(run, leftovers(run, (), idle=False))
         return self.newest
@@ -127,11 +142,11 @@ class PublishedFolder:
     def previous(self, number: int) -> Previous | None:
         """None unless the version before `number` is there, with its whole chain."""
         full, deltas = self.runs[FULL].files, self.runs[DELTA].files
-        start, nbytes = number - 1, 0
-        while start not in full:
-            if start not in deltas:
-                return None
-            start, nbytes = start - 1, nbytes + deltas[start].stored_bytes
+        start, nbytes, is_full = number - 1, 0, number - 1 in full
+        while not is_full and (delta := deltas.get(start)):
+            start, nbytes, is_full = start - 1, nbytes + delta.stored_bytes, delta.base is None
+        if not is_full or start not in full:
+            return None
         run = self.runs[FULL if start == number - 1 else DELTA]
         id_ = run.files[number - 1].event["id"]
         return Previous(run.names.name(number - 1), id_, number - 1 - start, nbytes / full[start].stored_bytes)
@@ -144,7 +159,9 @@ class PublishedFolder:
     def delete_surplus(self, keep_last: int) -> None:
         """The deltas go first, since none may outlive its base."""
         kept, (full, deltas) = self.reasons(keep_last), (self.runs[kind] for kind in KINDS)
-        deltas.delete([n for n in deltas.files if n not in kept or (n in full.files and n - 1 not in kept)])
+        # Those that have lost their base count as corrupt. `delete` spares one that does not even open.
+        orphans = [n for n in deltas.corrupt if n < min(kept, default=0)]
+        deltas.delete(orphans + [n for n in deltas.files if n not in kept or (n in full.files and n - 1 not in kept)])
         if surplus := [number for number in full.files if number not in kept]:
             full.store.flush_folder(self.directory)
             full.delete(surplus)

@@ -8,7 +8,7 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from ..errors import (
 )
 from ..foreign.model_files import FILES_KEY
 from ..format.manifest import STEP_KEY
-from ..parallel import Workers, run_all, thread_count
+from ..parallel import thread_count
 from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, base_reference
 from ..reading.update import TensorUpdate, write_updates
@@ -34,13 +34,12 @@ from ..run.names import run_directory
 from ..run.step_files import open_alone
 from ..state.modules import is_module, refresh
 from ..storage.addresses import store_for
+from ..storage.store import Version
 from ..storage.urls import StorageOptions
 from .folder import DELTA, FULL, PUBLISHED_KEY, Listed, check_published
-from .routes import NoRoute, fingerprint, follow_deltas, needs_fingerprint, not_as_left, outline, read_version
+from .routes import Fingerprints, NoRoute, device_checksums, follow_deltas, outline, read_version
 from .targets import LiveTensors
 
-# What a version that is damaged, deleted, or not for these tensors raises.
-_UNUSABLE = (CorruptError, BaseMismatchError, NotFoundError, ReplacedError)
 # The waits between two listings: the first, and the longest on a disk and in a bucket.
 _FIRST_WAIT, _LONGEST_WAITS = 0.005, (0.05, 0.25)
 # A read that meets the publisher's deletions starts again from a new listing.
@@ -49,8 +48,9 @@ _TRY_LATER = (
     "Try again after the next full version. A restarted Publisher writes one at once if its last does not load."
 )
 
-# By the name of a tensor, and the box of it that is held.
-_Fingerprints = dict[tuple[str, str], Hashable]
+
+class _Unusable(Exception):
+    """The version is damaged or deleted. It has the error, and the `_signature` of the folder at the time."""
 
 
 class Held(NamedTuple):
@@ -61,19 +61,22 @@ class Held(NamedTuple):
     outline: Hashable
     metadata: dict[Any, Any]
     # How it was listed. If that changes, the folder may have been emptied and published into again.
-    listed: Mapping[tuple[str, int], object]
+    listed: Mapping[str, Version]
 
     @classmethod
     def of(cls, number: int, version: Source, listed: Listed, earlier: Mapping[Any, Any]) -> Held:
         """`earlier` has the metadata that lasts until a version brings its own."""
         check_published(metadata := version.metadata(), version.label)
-        files = {key: found for key, found in listed.files.items() if key[1] == number}
-        return cls(number, version.id, outline(version), {**earlier, **metadata}, files)
+        return cls(number, version.id, outline(version), {**earlier, **metadata}, listed.versions(number))
 
 
 class _Fetched(NamedTuple):
     version: Held
     updates: list[TensorUpdate]
+    # Those that the tensors in main memory will have.
+    fingerprints: Fingerprints
+    # Whether it moves the values that are there, and does not replace them.
+    is_relative: bool
 
 
 class Follower:
@@ -99,8 +102,7 @@ class Follower:
         self._lock = threading.RLock()
         self._held: Held | None = None
         self._fetched: _Fetched | None = None
-        # Of the tensors whose digests cannot be checked, as they were left.
-        self._fingerprints: _Fingerprints = {}
+        self._fingerprints: Fingerprints = {}
 
     @property
     def version(self) -> int | None:
@@ -117,56 +119,64 @@ class Follower:
         """Download and check the newest version, and return it. It changes no tensor: the next `update` does only that.
 
         If there is no newer one, it waits up to `timeout` seconds, or with None for ever, and then returns None.
-        `up_to` is a version not to go past.
+        Until that `update`, it returns the same version again. `up_to` is a version not to go past.
         """
-        if not (timeout is None or (isinstance(timeout, numbers.Real) and timeout >= 0)):
-            raise UsageError(f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r}.")
-        up_to, deadline = optional_number(up_to, "up_to"), time.monotonic() + (math.inf if timeout is None else timeout)
-        # A listing with which it has failed is not tried again.
-        wait, failed, error, warned = _FIRST_WAIT, list[object](), None, False
-        while True:
-            listed = Listed(self._directory)
-            if [listed.files] != failed[-1:]:
-                try:
-                    with self._lock:
-                        error, found = None, self._fetch(listed, up_to)
-                    if found is not None:
-                        return found
-                except _UNUSABLE as raised:
-                    error, failed = raised, [*failed[-_ATTEMPTS:], listed.files]
-                    error.add_note(f"The tensors are unchanged, at version {self.version}. {_TRY_LATER}")
-                    if len(failed) < _ATTEMPTS:
-                        continue
-            if (left := deadline - time.monotonic()) <= 0:
-                if error is None:
-                    return None
-                raise error
-            if error is not None and timeout is None and not warned:
-                warned = True
-                warn([f"Waiting for a version that loads. {error}"], stacklevel=2)
-            time.sleep(min(wait, left))
-            wait = min(2 * wait, _LONGEST_WAITS[store_for(self._directory).is_remote])
+        return self._poll(self._fetch, timeout, up_to)
 
     def update(self, timeout: float | None = 0, *, up_to: int | None = None) -> int | None:
         """Bring the tensors to the version that was fetched, or else to the newest, and return it. See `fetch`.
 
         After any error, and after Ctrl-C, the tensors are wholly the version that `version` gives.
         """
-        with self._lock:
-            fetched = self._fetched
-            if fetched and not all(update.renew() for update in fetched.updates):
-                fetched = self._fetched = None
-        if fetched is None or up_to not in (None, fetched.version.number):
-            self.fetch(timeout, up_to=up_to)
-        with self._lock:
-            if (fetched := self._fetched) is None:
-                return None
+        return self._poll(self._update, timeout, up_to)
+
+    def _poll(self, attempt: Callable[[int | None], int | None], timeout: float | None, up_to: Any) -> int | None:
+        if not (timeout is None or (isinstance(timeout, numbers.Real) and timeout >= 0)):
+            raise UsageError(f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r}.")
+        up_to, deadline = optional_number(up_to, "up_to"), time.monotonic() + (math.inf if timeout is None else timeout)
+        wait, failures, error, failed_with = _FIRST_WAIT, 0, None, None
+        while True:
+            # What has failed is tried again only once the folder has changed.
+            if error is None or _signature(Listed(self._directory)) != failed_with:
+                try:
+                    with self._lock:
+                        error, found = None, attempt(up_to)
+                    if found is not None:
+                        return found
+                except _Unusable as unusable:
+                    (error, failed_with), failures = unusable.args, failures + 1
+                    if failures < _ATTEMPTS:
+                        continue
+            if (left := deadline - time.monotonic()) <= 0:
+                if error is None:
+                    return None
+                error.add_note(f"The tensors are unchanged, at version {self.version}. {_TRY_LATER}")
+                raise error
+            if error is not None and timeout is None and failures:
+                warn([f"Waiting for a version that loads. {error}"], stacklevel=3)
+                failures = 0
+            time.sleep(min(wait, left))
+            wait = min(2 * wait, _LONGEST_WAITS[store_for(self._directory).is_remote])
+
+    def _update(self, up_to: int | None) -> int | None:
+        if self._fetched is not None and not self._still_fits(self._fetched):
+            self._fetched = None
+        number = self._fetch(up_to)
+        if (fetched := self._fetched) is not None:
             try:
                 write_updates(fetched.updates, self._threads, partial(self._note_written, fetched))
             finally:
                 if self._held is fetched.version:
                     self._after_update(fetched.updates)
-            return fetched.version.number
+        return number
+
+    def _still_fits(self, fetched: _Fetched) -> bool:
+        """Of what an earlier call has fetched. In main memory, other values are found by the next fetch."""
+        if self._tensors.have_moved():
+            return False
+        for update in fetched.updates:
+            update.renew()
+        return not fetched.is_relative or device_checksums(fetched.updates).items() <= self._fingerprints.items()
 
     def _after_update(self, updates: list[TensorUpdate]) -> None:
         if is_module(self._tensors.into):
@@ -176,30 +186,27 @@ class Follower:
         self._fetched, self._fingerprints = None, {}
         self._held = fetched.version if whole else None
         if whole:
-            self._fingerprints = self._fingerprints_of(fetched.updates)
+            self._fingerprints = fetched.fingerprints | device_checksums(fetched.updates)
 
-    def _fingerprints_of(self, updates: list[TensorUpdate]) -> _Fingerprints:
-        found: _Fingerprints = {}
-
-        def take(update: TensorUpdate) -> None:
-            found[update.fill.name, repr(update.fill.box)] = fingerprint(update)
-
-        with Workers(self._threads) as workers:
-            run_all(workers, ((partial(take, each), each.live.nbytes) for each in updates if needs_fingerprint(each)))
-        return found
-
-    def _fetch(self, listed: Listed, up_to: int | None) -> int | None:
+    def _fetch(self, up_to: int | None) -> int | None:
+        if self._fetched is not None and up_to in (None, self._fetched.version.number):
+            return self._fetched.version.number
+        # Under the lock, or another thread could take the tensors past all that it shows.
+        listed, self._fetched = Listed(self._directory), None
         held, newest, warnings = self._held, listed.newest(), []
-        if held and newest and (newest < held.number or (newest == held.number and _is_replaced(held, listed))):
-            held, warnings = None, [f"{self._directory!r} has been published into anew, and is followed from there."]
         number = newest if up_to is None else listed.newest(up_to)
         if number is None and newest is not None and not (held and held.number >= (up_to or 0)):
             raise MissingFileError(f"{self._directory!r} no longer has version {up_to}. Ask for a later one.")
-        if number is None or (held and number <= held.number):
-            self._fetched = None
-            return None
-        if self._fetched is None or self._fetched.version.number != number:
-            self._fetched = None  # Its memory is freed first.
+        signature = _signature(listed)
+        try:
+            is_newer = held is None or (number or 0) > held.number
+            if held and newest and not is_newer and (newest < held.number or _is_replaced(held, listed)):
+                held, warnings = (
+                    None,
+                    [f"{self._directory!r} has been published into anew, and is followed from there."],
+                )
+            if number is None or (held and number <= held.number):
+                return None
             try:
                 self._fetched = self._through_deltas(listed, held, number) if held else None
             except (CorruptError, BaseMismatchError) as error:
@@ -207,7 +214,9 @@ class Follower:
             except (NoRoute, NotFoundError, ReplacedError):
                 pass
             self._fetched = self._fetched or self._in_full(listed, number)
-            warn(warnings, stacklevel=3)
+        except (CorruptError, BaseMismatchError, NotFoundError, ReplacedError) as error:
+            raise _Unusable(error, signature) from None
+        warn(warnings, stacklevel=4)
         return number
 
     def _through_deltas(self, listed: Listed, held: Held, number: int) -> _Fetched:
@@ -230,12 +239,8 @@ class Follower:
             if deltas[1:] and _full_is_cheaper(listed, dict(zip(numbers, deltas, strict=True))):
                 raise NoRoute
             targets = self._tensors.targets(deltas[-1])
-            updates = [update for update, _ in targets]
-            for (name, box), found in self._fingerprints_of(updates).items():
-                if found != self._fingerprints.get((name, box)):
-                    raise not_as_left(name)
-            follow_deltas(targets, deltas, self._threads)
-        return _Fetched(reached, updates)
+            expected = follow_deltas(targets, deltas, self._fingerprints, self._threads)
+        return _Fetched(reached, [update for update, _ in targets], expected, is_relative=True)
 
     def _in_full(self, listed: Listed, number: int) -> _Fetched:
         """From the last full version and the deltas since, as any checkpoint is read."""
@@ -245,15 +250,19 @@ class Follower:
         with contextlib.closing(open_source(path, storage_options=self._storage_options)) as version:
             reached = Held.of(number, version, listed, _model_files(version))
             targets = self._tensors.targets(version)
-            read_version(targets, self._threads)
-        return _Fetched(reached, [update for update, _ in targets])
+            expected = read_version(targets, self._threads)
+        return _Fetched(reached, [update for update, _ in targets], expected, is_relative=False)
 
     def __repr__(self) -> str:
         return f"<Follower {str(self._directory)!r}, at version {self.version}>"
 
 
+def _signature(listed: Listed) -> object:
+    return listed.files, listed.versions(listed.newest())
+
+
 def _is_replaced(held: Held, listed: Listed) -> bool:
-    if all(listed.files.get(key, found) == found for key, found in held.listed.items()):
+    if held.listed.items() & listed.versions(held.number).items():
         return False
     path = listed.checkpoint(held.number)
     if path is None:

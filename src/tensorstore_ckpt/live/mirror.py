@@ -47,6 +47,11 @@ class Mirror(Follower):
         self.changed: list[str] = []
 
     @property
+    def id(self) -> str | None:
+        """Of the version's values. A number alone may come again, in a folder that was emptied."""
+        return self._held.id if self._held else None
+
+    @property
     def model_files(self) -> dict[str, bytes]:
         return unpack_files(self._held.metadata, self._directory) if self._held else {}
 

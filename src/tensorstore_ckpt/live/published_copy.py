@@ -15,6 +15,7 @@ from ..delta.encoding import CodedChunk, OvertakenBase, advance_chunk
 from ..errors import UnsupportedError
 from ..format.dtypes import cast_target
 from ..format.encodings import CAST_FROM, Kind, Quantized, SparseCoo
+from ..format.table import WHOLE
 from ..lossy.rules import ChosenRules, Rule
 from ..lossy.source import can_change
 from ..parallel import Workers, run_all
@@ -36,6 +37,11 @@ class Overtaken(Source):
 
     def tensor(self, index: int) -> TensorData:
         return self._tensors[index]
+
+    @property
+    def is_used(self) -> bool:
+        arrays = (data.arrays[0] for data in self._tensors)
+        return any(chunk.kind != WHOLE for a in arrays if isinstance(a, OvertakenBase) for chunk in a.chunks.values())
 
     def stored_bytes(self) -> int:
         return 0
@@ -64,14 +70,14 @@ def _without_cast(rule: Rule | None) -> Rule | None:
     return rule and replace(rule, dtype=None)
 
 
-def _as_published(name: str, data: TensorData, rule: Rule | None) -> TensorData:
+def _as_published(name: str, data: TensorData, rule: Rule | None, overflowed: set[str]) -> TensorData:
     if isinstance(data.kind.encoding, SparseCoo | Quantized):
         raise UnsupportedError(f"Cannot publish {name!r}: a follower can update only dense tensors. Make it dense.")
     dtype = cast_target(rule.dtype) if rule else None
     if dtype is None or dtype is data.arrays[0].dtype or not can_change(data):
         return data
     kind = Kind(data.kind.framework, None, (*data.kind.lossy, CAST_FROM + data.dtype.name))
-    return TensorData(kind, (cast(data.arrays[0], dtype),), data.identity)
+    return TensorData(kind, (cast(data.arrays[0], dtype, partial(overflowed.add, name)),), data.identity)
 
 
 class PublishedCopy:
@@ -88,11 +94,16 @@ class PublishedCopy:
         # The ids of the version that the copy equals and of this rank's file of it. None while it equals none.
         self.version_id: str | None = None
         self.file_id: str | None = None
+        # The tensors of the last state with values too large for their cast.
+        self.overflowed: set[str] = set()
 
     def describe(self, source: LiveSource, rules: Mapping[str, Rule | None]) -> ChosenRules:
         """Get ready for this state, cast as its rules say. Returns the rest of the rules, for the save."""
         self._source, names = source, source.names
-        self._new = [_as_published(name, source.tensor(index), rules[name]) for index, name in enumerate(names)]
+        self.overflowed.clear()
+        self._new = [
+            _as_published(name, source.tensor(at), rules[name], self.overflowed) for at, name in enumerate(names)
+        ]
         chosen = {name: _without_cast(rule) for name, rule in rules.items()}
         if (outline := outline_of(names, self._new)) != self._outline:
             self.version_id = self._outline = None

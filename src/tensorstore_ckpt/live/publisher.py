@@ -77,6 +77,7 @@ class Publisher:
         self._layout = SingleFile if process_group is None else Pieces
         self._background, self._queue, self._process = background, SaveQueue(), Process()
         self._copy: PublishedCopy | None = None
+        self._config_files: dict[str, bytes] = {}
         # Whether this object has published a version, and whether the last try ended with the folder scanned.
         self._has_published, self._knows_folder = False, True
 
@@ -134,23 +135,30 @@ class Publisher:
 
         def checked_state() -> Any:
             own.update(checked_metadata(metadata))
-            if not self._has_published:
-                self._model_files = files_of_model(state, self._dtype) | self._model_files
             return _tensors_of(state)
 
         files = self._layout(checked_state, rules, self._group, self._options.chunk_size)
         warnings, taken = [] if self._has_published else list(files.warnings), list[SaveOptions]()
         number, previous = self._on_first_rank(self._next_version)
 
-        def take() -> bool:
+        def take() -> tuple[bool, bool]:
+            """Whether this rank can write its part of a delta, and whether that would use the base."""
             chosen = copy.describe(files.source, files.rules)
             if previous and copy.version_id != previous.id:
                 warnings.extend(self._load(copy, files, previous))
             base = copy.take(previous.id, self._folder.at(previous.name)) if previous else copy.take(None, None)
             taken.append(replace(self._options, rules=chosen, base=base))
-            return base is not None
+            return base is not None or not files.source.names, base is not None and base.is_used
 
-        is_delta = any(self._group.from_all(take))
+        able, using = zip(*self._group.from_all(take), strict=True)
+        is_delta = all(able) and any(using)
+        if not (is_delta and self._has_published):  # Other shapes come with another config.
+            self._config_files = files_of_model(state, self._dtype)
+        if copy.overflowed:
+            warnings.append(
+                f"Values of {sorted(copy.overflowed)[:5]} overflow their published type. Give those tensors a wider "
+                "one, with rules=."
+            )
         write = partial(self._write, copy, _Version(number, previous if is_delta else None, files, taken[0], own))
         if self._background:
             self._queue.start(write, f"version {number}")
@@ -198,8 +206,8 @@ class Publisher:
         run, number = self._folder.runs[DELTA if base else FULL], version.number
         metadata = version.metadata | version_metadata(number, self._keep_last)
         # They are large. A follower gets them with a full version, and when a restart may have changed them.
-        if self._model_files and not (base and self._has_published):
-            metadata[FILES_KEY] = pack_files(self._model_files)
+        if not (base and self._has_published) and (model_files := self._config_files | self._model_files):
+            metadata[FILES_KEY] = pack_files(model_files)
         options = version.options if base else replace(version.options, base=None)
         last_check = partial(check_may_commit, run, number)
         report, own_id = version.files.save(run.names.path(number), metadata, options, base, last_check)

@@ -12,7 +12,8 @@ from ..codecs.sparse import Changes
 from ..delta.decoding import DeltaArray
 from ..errors import BaseMismatchError
 from ..format.checksums import digest
-from ..format.dtypes import as_bytes
+from ..format.dtypes import NDArray, as_bytes
+from ..format.grid import Box
 from ..format.table import RESIDUAL, WHOLE
 from ..parallel import Workers, run_all
 from ..reading.sharded_source import ShardedSource
@@ -22,6 +23,9 @@ from ..storage.read_ahead import ReadAhead
 
 # An update, and the index of its tensor in a version.
 Target = tuple[TensorUpdate, int]
+# They stand in for the digests that a follower cannot check: of a chunk that it holds only a part of, the digest of
+# that part, and of a tensor on a device, its checksum. By the tensor's name, and the place in it.
+Fingerprints = dict[tuple[str, str], bytes | int]
 
 
 class NoRoute(Exception):
@@ -35,24 +39,28 @@ def outline(version: Source) -> Hashable:
     return tuple(version.names), isinstance(version, StoredSource) and tuple(version.manifest.tensors.array)
 
 
-def fingerprint(update: TensorUpdate) -> Hashable:
-    """Of the values that a tensor has now. It stands in for the digests where those cannot be checked."""
-    if isinstance(array := update.live, DeviceArray):
-        return array.bus.checksum(array)
-    boxes = map(array.grid.box, range(array.grid.count))
-    return digest(b"".join([digest(as_bytes(array.values(box))) for box in boxes]))
+def device_checksums(updates: Sequence[TensorUpdate]) -> Fingerprints:
+    arrays = ((_key(update, ()), update.live) for update in updates)
+    return {key: array.bus.checksum(array) for key, array in arrays if isinstance(array, DeviceArray)}
 
 
-def needs_fingerprint(update: TensorUpdate) -> bool:
-    return update.on_device or update.fill.live.shape != update.fill.saved.shape
+def _key(update: TensorUpdate, region: Box) -> tuple[str, str]:
+    return update.fill.name, repr((update.fill.box, region))
 
 
-def not_as_left(name: str) -> BaseMismatchError:
+def _not_as_left(name: str) -> BaseMismatchError:
     return BaseMismatchError(f"{name} has been changed since the last update.")
 
 
-def read_version(targets: Sequence[Target], threads: int | None) -> None:
-    """Reads only the chunks that the tensors are not known to have already."""
+def _overwrite(update: TensorUpdate, cell: Cell, values: NDArray, expected: Fingerprints) -> None:
+    update.overwrite(cell, values)
+    if not (cell.is_whole or update.on_device):
+        expected[_key(update, cell.region)] = digest(as_bytes(values))
+
+
+def read_version(targets: Sequence[Target], threads: int | None) -> Fingerprints:
+    """Reads only the chunks that the tensors are not known to have. Returns what they will have in main memory."""
+    expected: Fingerprints = {}
     wanted = [(update, cell) for update, _ in targets for cell in update.cells(update.fill.saved)]
     held: set[int] = set()
 
@@ -61,7 +69,7 @@ def read_version(targets: Sequence[Target], threads: int | None) -> None:
             held.add(position)
 
     def read(update: TensorUpdate, cell: Cell) -> None:
-        update.overwrite(cell, cell.values())
+        _overwrite(update, cell, cell.values(), expected)
 
     with Workers(threads) as workers:
         run_all(workers, ((partial(compare, at, *pair), pair[1].nbytes) for at, pair in enumerate(wanted)))
@@ -70,15 +78,29 @@ def read_version(targets: Sequence[Target], threads: int | None) -> None:
     fetching = ReadAhead(extent for cell in remote for extent in cell.array.extents(cell.array.grid.box(cell.number)))
     with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
         run_all(workers, ((partial(read, *pair), pair[1].nbytes) for pair in wanted))
+    return expected
 
 
-def follow_deltas(targets: Sequence[Target], deltas: Sequence[Source], threads: int | None) -> None:
-    """The first delta is against the version that the tensors were left at, and the last is that of their fills."""
+def follow_deltas(
+    targets: Sequence[Target], deltas: Sequence[Source], left: Fingerprints, threads: int | None
+) -> Fingerprints:
+    """The first delta is against the version that the tensors were `left` at, and the last is that of their fills."""
+    for key, found in device_checksums([update for update, _ in targets]).items():
+        _compare(key, found, left)
+    expected: Fingerprints = {}
     histories = [(update, history) for update, index in targets for history in _histories(update, index, deltas)]
     remote = (cell for _, history in histories for cell in history if cell.array.remote)
     fetching = ReadAhead(extent for cell in remote for extent in _stored(cell).own_extents(cell.number))
     with fetching, Workers(threads, in_order=fetching.is_remote) as workers:
-        run_all(workers, ((partial(_follow, *pair), pair[1][0].nbytes) for pair in histories))
+        run_all(workers, ((partial(_follow, *pair, left, expected), pair[1][0].nbytes) for pair in histories))
+    return expected
+
+
+def _compare(key: tuple[str, str], found: bytes | int, left: Fingerprints) -> None:
+    if key not in left:  # It has moved to or from a device, or the chunks are cut otherwise.
+        raise NoRoute
+    if found != left[key]:
+        raise _not_as_left(key[0])
 
 
 def _stored(cell: Cell) -> StoredArray:
@@ -100,7 +122,7 @@ def _histories(update: TensorUpdate, index: int, deltas: Sequence[Source]) -> It
         yield list(history[max(wholes, default=0) :])
 
 
-def _follow(update: TensorUpdate, history: list[Cell]) -> None:
+def _follow(update: TensorUpdate, history: list[Cell], left: Fingerprints, expected: Fingerprints) -> None:
     first, last = history[0], history[-1]
     changes: list[Changes] = [
         cell.array.changes(cell.number)
@@ -112,13 +134,18 @@ def _follow(update: TensorUpdate, history: list[Cell]) -> None:
         for each in changes:
             each.patch(values)
         _stored(last).check_digest(last.number, values)
-        update.overwrite(last, values if last.is_whole else values[last.within].copy())
+        _overwrite(update, last, values if last.is_whole else values[last.within].copy(), expected)
         return
-    if last.is_whole and not update.on_device:
-        values = update.live.values(last.region)
-        values = values.copy() if changes else values  # The copy stays in the CPU's cache.
-        for each in changes:
-            each.patch(values)
-        if not last.has_digest_of(values):
-            raise not_as_left(update.fill.name)
-    update.move(last, changes)
+    changes = update.move(last, changes)
+    if update.on_device:
+        return
+    values = update.live.values(last.region)
+    values = values.copy() if changes else values  # The copy stays in the CPU's cache.
+    if not last.is_whole:
+        _compare(key := _key(update, last.region), digest(as_bytes(values)), left)
+    for each in changes:
+        each.patch(values)
+    if not last.is_whole:
+        expected[key] = digest(as_bytes(values))
+    elif not last.has_digest_of(values):
+        raise _not_as_left(update.fill.name)

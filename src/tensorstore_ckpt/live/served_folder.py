@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 
 from ..errors import UnsupportedError, UsageError
 from ..foreign.model_files import FILES_KEY, pack_files, pick_weights, read_folder
+from ..format.checksums import digest
 from ..operations.convert import convert
 from ..reading.checkpoint import Checkpoint, opened
 from ..state.live import LiveSource, describe_tensor
@@ -19,7 +21,7 @@ from .mirror import Mirror
 
 # In the metadata of the weights' file.
 VERSION_KEY = "tensorstore_ckpt.published_version"
-_STAGING = ".tsckpt-follow"
+_STAGING, _COMMAND_DONE = ".tsckpt-follow", ".tsckpt-exec"
 _LEFTOVER = re.compile(rf"\.?{re.escape(_STAGING)}.*|\..*model\.safetensors\.[0-9a-f]{{32}}\.tmp")
 
 
@@ -64,6 +66,17 @@ class ServedFolder:
             self._write_all(state, metadata | {FILES_KEY: pack_files(files)}, {n for n in own if own[n] == files[n]})
         self.version, self._checked = mirror.version, True
         return self.version
+
+    def run(self, command: str) -> int:
+        """Returns its exit status. Once it has succeeded for these weights, no process runs it again."""
+        note, weights = os.path.join(self.folder, _COMMAND_DONE), self._weights()
+        state = digest(repr((command, weights and self._store.version(weights))).encode())  # It may hold a token.
+        if self._store.version(note) and self._store.read(note) == state:
+            return 0
+        variables = {"TSCKPT_VERSION": str(self.version), "TSCKPT_FOLDER": os.path.abspath(self.folder)}
+        if not (status := subprocess.run(command, shell=True, env=os.environ | variables).returncode):
+            self._store.put(note, state)
+        return status
 
     def _write_all(self, state: Checkpoint, metadata: dict[str, object], unchanged: set[str]) -> None:
         """`convert` refuses weights that would not load with the config. The weights move in last."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..arrays.source import Source
@@ -41,7 +41,7 @@ class LiveTensors:
     """They are looked up anew for each version, since a model may have moved or replaced some."""
 
     # The identities of the tensors when they were last found not to overlap.
-    _apart: list[Hashable] | None = None
+    _memory: dict[str, object] | None = None
 
     def __init__(self, into: Any, slices: Mapping[str, Any] | None) -> None:
         if not isinstance(slices, Mapping | None):
@@ -59,14 +59,19 @@ class LiveTensors:
             except UnsupportedError as error:
                 raise _in_place(name, error) from None
 
+    def have_moved(self) -> bool:
+        """Since the last call of `targets`."""
+        return {name: _identity(tensor) for name, tensor in _tensors_in(self.into).items()} != self._memory
+
     def targets(self, version: Source) -> list[Target]:
         """Every live tensor must be in the version, under one of its tied names. The version may have others."""
         tensors, plan, indexes = _tensors_in(self.into), FillPlan(), dict[Fill, int]()
         names = NameMatcher(version.names).rewrapped(tensors)
         found = {name: version.indexes[names[name]] for name in tensors if names[name] in version.indexes}
+        memory = {name: _identity(tensor) for name, tensor in tensors.items()}
         if missing := [name for name in tensors if name not in found]:
-            tied = {_identity(tensors[name]) for name in found} - {(None,)}
-            for name in (name for name in missing if _identity(tensors[name]) not in tied):
+            tied = {memory[name] for name in found} - {(None,)}
+            for name in (name for name in missing if memory[name] not in tied):
                 hint = suggestion(name, version.names, f"It has names such as {version.names[:3]}.")
                 raise UsageError(
                     f"{version.label!r} has no {name!r}. {hint} {UNCHANGED} Pass as `into` only what is published."
@@ -79,13 +84,12 @@ class LiveTensors:
                         f"{UNCHANGED} Untie them."
                     )
                 indexes[fill] = index
-        memory = [fill.live.identity for fill in plan.fills]
-        for first, second in plan.overlaps() if memory != self._apart else ():
+        for first, second in plan.overlaps() if memory != self._memory else ():
             raise UsageError(
                 f"Elements of {first.name} and {second.name} overlap in memory, so they cannot be updated in place. "
                 f"{UNCHANGED} Give each memory of its own."
             )
-        self._apart = memory
+        self._memory = memory
         return [(TensorUpdate(fill), indexes[fill]) for fill in plan.fills]
 
     def _fills(self, name: str, tensor: Any, saved: TensorData) -> list[Fill]:

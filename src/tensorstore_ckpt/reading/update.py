@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -120,8 +120,8 @@ class TensorUpdate:
         self.move(cell, [changes])
         return changes.nbytes
 
-    def move(self, cell: Cell, changes: Sequence[sparse.Changes]) -> None:
-        """Each of `changes` is of the whole chunk."""
+    def move(self, cell: Cell, changes: list[sparse.Changes]) -> list[sparse.Changes]:
+        """Each of `changes` is of the whole chunk. Returns those of the cell's region."""
         if changes and (not cell.is_whole or (self.on_device and changes[1:])):
             sums = np.zeros(box_shape(cell.array.grid.box(cell.number)), self.live.dtype.carrier)
             for each in changes:
@@ -134,15 +134,12 @@ class TensorUpdate:
                 self._moves.append((_in_whole(positions, cell.region, self.live.shape), steps))
             else:
                 self._edits.append((cell.region, each))
+        return changes
 
-    def renew(self) -> bool:
-        """If time has passed, so that a device is written after the caller's work. False if the tensor has moved."""
-        framework, target = self.fill.framework, self.fill.target
-        if framework.identity(target) != self.fill.live.identity:
-            return False
+    def renew(self) -> None:
+        """If time has passed, so that a device is written after the work that the caller has given it since."""
         if self.on_device:
-            self.live = framework.capture(target).arrays[0]
-        return True
+            self.live = self.fill.framework.capture(self.fill.target).arrays[0]
 
     def jobs(self, late: bool) -> Iterator[tuple[Callable[[], None], int]]:
         """With `late` those that read, and so can fail. A region's edits are one job, which keeps their order."""

@@ -251,7 +251,8 @@ class RunFolder:
                 self.lock.check()
                 delete_step(path, found.sharded)
             with self.mutex:
-                bases.add(self.files.pop(step).base)
+                if (file := self.files.pop(step, None)) is not None:
+                    bases.add(file.base)
                 self._undecided.discard(step)
 
     def _still_ours(self, step: int) -> StepFile | None:

@@ -12,6 +12,9 @@ from ..errors import CheckpointError, StorageError, UsageError
 T = TypeVar("T")
 R = TypeVar("R")
 
+# By their parent. They are used again and never destroyed, since torch would give the next one the same name and keys.
+_spare_groups: dict[Any, list[Any]] = {}
+
 
 class Failure(NamedTuple):
     """An error in a form that can be sent to another rank."""
@@ -49,7 +52,7 @@ class Group:
         self._dist: Any = sys.modules.get("torch.distributed")
         self.rank, self.size = 0, 1
         self._lost: str | None = None
-        self._is_own = False
+        self._spare: list[Any] | None = None
         if self._dist is not None and self._dist.is_available() and self._dist.is_initialized():
             if not (process_group is None or isinstance(process_group, self._dist.ProcessGroup)):
                 raise UsageError(f"Pass a process group that this rank is a member of, not {process_group!r}.")
@@ -68,15 +71,19 @@ class Group:
         """The same ranks on a gloo group of their own, which no collective of training can meet. Close it."""
         if self.size == 1:
             return self
-        ranks = self._dist.get_process_group_ranks(self._group or self._dist.group.WORLD)
-        group = Group(self._dist.new_group(ranks, backend="gloo", use_local_synchronization=True))
-        group._is_own = True
+        parent = self._group or self._dist.group.WORLD
+        spare = _spare_groups.setdefault(parent, [])
+        if not spare:
+            ranks, is_part = self._dist.get_process_group_ranks(parent), self.size < self._dist.get_world_size()
+            spare.append(self._dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part))
+        group = Group(spare.pop())
+        group._spare = spare
         return group
 
     def close(self) -> None:
-        if self._is_own and self._dist.is_initialized():
-            self._is_own = False
-            self._dist.destroy_process_group(self._group)
+        spare, self._spare = self._spare, None
+        if spare is not None and not self.is_lost:
+            spare.append(self._group)
 
     @property
     def is_lost(self) -> bool:

@@ -94,7 +94,7 @@ class Session:
         self.path = self._container.path
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
-        wait_before_writing(self.path, options.base is not None)
+        wait_before_writing(self.path, not isinstance(options.base, Source | None))  # A `Source` is open already.
         with contextlib.ExitStack() as opened:
             self._base = None
             if options.base is not None:
