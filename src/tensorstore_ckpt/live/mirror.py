@@ -43,8 +43,6 @@ class Mirror(Follower):
         self._own = _OwnTensors(framework)
         super().__init__(directory, self._own, storage_options=storage_options)
         self.tensors: dict[str, Any] = {}
-        # The names of the tensors that the last update changed.
-        self.changed: list[str] = []
 
     @property
     def id(self) -> str | None:
@@ -72,7 +70,4 @@ class Mirror(Follower):
             self._held, self.tensors = Held.of(number, version, listed, {}), self._own.into
 
     def _after_update(self, updates: list[TensorUpdate]) -> None:
-        new = self.tensors is not self._own.into
-        changed = {id(update.fill.target) for update in updates if update.changes_anything}
         self.tensors = self._own.into
-        self.changed = [name for name, tensor in self.tensors.items() if new or id(tensor) in changed]
