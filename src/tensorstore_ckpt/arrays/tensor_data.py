@@ -22,7 +22,8 @@ class TensorData(NamedTuple):
 
     def dense(self) -> Array:
         """The tensor's elements."""
-        encoding = self.kind.encoding
+        if (encoding := self.kind.encoding) is None:
+            return self.arrays[0]
         if isinstance(encoding, Packed):
             return UnpackedArray(self.arrays[0], encoding.shape, DTYPES[encoding.dtype])
         if isinstance(encoding, SparseCoo):

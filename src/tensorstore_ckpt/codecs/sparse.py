@@ -47,9 +47,9 @@ class Changes(NamedTuple):
 
     def encode(self) -> bytes:
         planes = self.wide.reshape(-1, self.width).T
-        wide = planes if planes.shape[1] >= _SHORTEST_PLANE else [planes.ravel()]
-        pieces = [piece for piece in (self.gaps, self.steps, *wide) if len(piece)]
-        frames = zstd.compress_huffman(np.concatenate(pieces), list(map(len, pieces)))
+        wide = [planes.shape[1]] * self.width if planes.shape[1] >= _SHORTEST_PLANE else [planes.size]
+        content = b"".join([self.gaps.data, self.steps.data, planes.tobytes()])
+        frames = zstd.compress_huffman(content, [size for size in (len(self.gaps), len(self.steps), *wide) if size])
         return b"".join([_HEADER.pack(len(self.gaps), len(self.steps), planes.shape[1]), frames])
 
 
@@ -63,7 +63,11 @@ def advance(base: NDArray, values: NDArray) -> Changes | None:
     gaps, steps, wide = implementation.advance(as_bytes(values), as_bytes(base), *parts, width)
     if not steps:
         return None
-    return Changes(parts[0][:gaps].copy(), parts[1][:steps].copy(), parts[2][: wide * width].copy(), width)
+    # NumPy's own copy would hand the GIL over three times.
+    content = np.frombuffer(
+        b"".join([parts[0][:gaps].data, parts[1][:steps].data, parts[2][: wide * width].data]), "u1"
+    )
+    return Changes(content[:gaps], content[gaps : gaps + steps], content[gaps + steps :], width)
 
 
 def changes_of(stored: Bytes, nbytes: int, dtype: DType) -> Changes:

@@ -80,6 +80,8 @@ class Grid:
 
     def box(self, index: int) -> Box:
         """The part of the array in a chunk. At the array's edge it is smaller than `chunks`."""
+        if self.count == 1:
+            return whole_box(self.shape)
         axes = zip(self.coords(index), self.chunks, self.shape, strict=True)
         return tuple([slice(coord * step, min((coord + 1) * step, length)) for coord, step, length in axes])
 

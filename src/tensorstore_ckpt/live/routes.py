@@ -40,7 +40,7 @@ def outline(version: Source) -> Hashable:
 
 
 def device_checksums(updates: Sequence[TensorUpdate]) -> Fingerprints:
-    arrays = ((_key(update, ()), update.live) for update in updates)
+    arrays = ((_key(update, ()), update.live) for update in updates if update.on_device)
     return {key: array.bus.checksum(array) for key, array in arrays if isinstance(array, DeviceArray)}
 
 

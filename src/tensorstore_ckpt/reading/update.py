@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..codecs import sparse
 from ..format.checksums import digest
 from ..format.dtypes import NDArray, as_bytes
 from ..format.encodings import Kind
-from ..format.grid import Box, box_shape, flat_span, intersect, relative, whole_box
+from ..format.grid import Box, Grid, box_shape, flat_span, intersect, relative, whole_box
 from ..parallel import Task, Thread, Workers, run_all
 from ..state.modules import entries_of, is_module
 from .fill import PARTLY_OVERWRITTEN, Fill, FillPlan
@@ -61,13 +61,18 @@ def cells_of(array: Array, box: Box) -> Iterator[Cell]:
         for number in array.tiling.overlapping(box) if 0 not in box_shape(box) else ():
             yield from cells_of(array.fetch(number).dense(), relative(box, array.tiling.box(number)))
         return
-    if array.grid.count == 1 and box == whole_box(array.shape):
-        yield Cell(array, 0, box, box, True)
-        return
-    for number in array.grid.overlapping(intersect(box, whole_box(array.shape))):
-        chunk = array.grid.box(number)
+    for place in _places(array.grid, tuple([(span.start, span.stop) for span in box])):
+        yield Cell(array, *place)
+
+
+@lru_cache(maxsize=256)  # A model has few distinct shapes, and a follower meets them at every step.
+def _places(grid: Grid, spans: tuple[tuple[int, int], ...]) -> list[tuple[int, Box, Box, bool]]:
+    box, places = tuple([slice(*span) for span in spans]), []
+    for number in grid.overlapping(intersect(box, whole_box(grid.shape))):
+        chunk = grid.box(number)
         common = intersect(box, chunk)
-        yield Cell(array, number, relative(common, chunk), relative(common, box), common == chunk)
+        places.append((number, relative(common, chunk), relative(common, box), common == chunk))
+    return places
 
 
 class TensorUpdate:
@@ -83,12 +88,9 @@ class TensorUpdate:
         live = fill.live.arrays[0] if self._packed else fill.live.dense()
         # What cannot be edited where it lies is edited in a copy, and then assigned whole.
         in_place = isinstance(live, MemoryArray) or (isinstance(live, DeviceArray) and live.dtype.itemsize <= 8)
+        self.on_device = in_place and not self._packed and not isinstance(live, MemoryArray)
         self._is_copy = self._packed or not in_place
         self.live = MemoryArray(np.array(live.values()), live.dtype) if self._is_copy else live
-
-    @property
-    def on_device(self) -> bool:
-        return isinstance(self.live, DeviceArray)
 
     @property
     def is_in_place(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -117,9 +118,13 @@ def _raw_bytes(source: OwnSource) -> int:
             kind, shape = index.kinds[columns.kind[stored]], index.tilings[columns.tiling[stored]].shape
             total += packed_bytes(shape, (type_before_casts(kind.lossy) or DTYPES[kind.dtype]).bits)
         return total
-    if any(kind.lossy for kind in source.manifest.kinds):
+    manifest = source.manifest
+    if any(kind.lossy and kind.encoding for kind in manifest.kinds):
         return sum([data.original_bytes for _, data in tied_names(source)])
-    return sum([source.manifest.layouts[index].nbytes for index in source.manifest.arrays.layout])
+    before = [type_before_casts(kind.lossy) for kind in manifest.kinds]
+    types = dict(zip(manifest.tensors.array, map(before.__getitem__, manifest.tensors.kind), strict=True))
+    layouts = enumerate(map(manifest.layouts.__getitem__, manifest.arrays.layout))
+    return sum([math.prod(of.shape) * (types.get(array) or DTYPES[of.dtype]).itemsize for array, of in layouts])
 
 
 def step_version(path: str) -> Version | None:

@@ -6,7 +6,7 @@
 #include "cpu.h"
 
 /* As a gap it skips that many words and changes none. As a step it stands for the next wide one. */
-enum { ESCAPE = 255, LINE = 64, BYTES_AHEAD = 4096, GAPS_AHEAD = 48 };
+enum { ESCAPE = 255, LINE = 64, BYTES_AHEAD = 4096, GAPS_AT_ONCE = 256 };
 
 typedef struct {
     uint8_t *gaps, *steps, *wide;
@@ -94,20 +94,21 @@ static bool changes_fit(Changes in, size_t count) {
 
 /* The changes fit. */
 INLINE void patch_words(Changes in, uint8_t *values, size_t width) {
-    /* The changes lie too far apart for the CPU to guess the next. */
-    const uint8_t *ahead = values;
-    for (size_t i = 0, fetched = 0; i < in.gap_count; i++) {
-        for (; fetched < in.gap_count && fetched <= i + GAPS_AHEAD; fetched++) {
-            ahead += in.gaps[fetched] * width;
-            __builtin_prefetch(ahead, 1);
-            ahead += (in.gaps[fetched] != ESCAPE) * width;
+    size_t at = 0;
+    for (size_t done = 0; done < in.gap_count; done += GAPS_AT_ONCE) {
+        /* Listed with no branch, and then all fetched at once: they lie too far apart for the CPU to guess the next. */
+        size_t places[GAPS_AT_ONCE], count = 0;
+        for (size_t i = done; i < in.gap_count && i < done + GAPS_AT_ONCE; i++) {
+            size_t is_change = in.gaps[i] != ESCAPE;
+            places[count] = at += in.gaps[i];
+            count += is_change, at += is_change;
         }
-        values += in.gaps[i] * width;
-        if (in.gaps[i] == ESCAPE) continue;
-        uint64_t zigzag = *in.steps++ + 1u;
-        if (zigzag > ESCAPE) zigzag = word_at(in.wide, width), in.wide += width;
-        uint64_t value = word_at(values, width) + (zigzag >> 1 ^ -(zigzag & 1));
-        memcpy(values, &value, width);
-        values += width;
+        for (size_t i = 0; i < count; i++) __builtin_prefetch(values + places[i] * width, 1);
+        for (size_t i = 0; i < count; i++) {
+            uint64_t zigzag = *in.steps++ + 1u;
+            if (zigzag > ESCAPE) zigzag = word_at(in.wide, width), in.wide += width;
+            uint64_t value = word_at(values + places[i] * width, width) + (zigzag >> 1 ^ -(zigzag & 1));
+            memcpy(values + places[i] * width, &value, width);
+        }
     }
 }
