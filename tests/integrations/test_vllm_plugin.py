@@ -1,5 +1,7 @@
 """The parts of the vLLM plugin that need no vLLM. `make vllm` checks the rest against the real one."""
 
+import shutil
+import sys
 import tomllib
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 import tensorstore_ckpt as tc
 from support import ROOT, assert_same
 from tensorstore_ckpt.integrations.vllm.origin import Origin, has_own_head, stream
-from tensorstore_ckpt.integrations.vllm.versions import Versions, checked_version
+from tensorstore_ckpt.integrations.vllm.plugin import register
+from tensorstore_ckpt.integrations.vllm.versions import Versions, requested
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -20,7 +23,7 @@ def model_state(value=1.0):
 
 def streamed(model, tied=False, **options):
     origin = Origin().with_options(options, "the options")
-    with origin.open(origin.checkpoint(str(model))) as weights:
+    with origin.choose(str(model)).open() as weights:
         return dict(stream(weights, tied))
 
 
@@ -35,6 +38,12 @@ def test_the_entry_point_names_a_function():
     (point,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"].values()
     module, function = point["tsckpt"].split(":")
     assert f"def {function}()" in (ROOT / "src" / f"{module.replace('.', '/')}.py").read_text()
+
+
+def test_an_older_vllm_is_left_in_peace(monkeypatch, caplog, capsys):
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer", None)
+    register.__wrapped__()
+    assert (caplog.text, *capsys.readouterr()) == ("", "", "")
 
 
 def test_a_folder_must_hold_one_checkpoint(tmp_path):
@@ -65,7 +74,7 @@ def test_a_published_folder_in_a_bucket(s3, monkeypatch):
     options = {"path": f"{s3.url}/live", "storage_options": s3.options}
     assert_same(streamed("name", **options), model_state(2))
     versions = Versions(Origin(**options), "name")
-    versions.fetch(versions.newest())
+    versions.fetch(versions.choose())
     assert_same(dict(versions.stream()), model_state(2))
 
 
@@ -98,15 +107,58 @@ def test_a_head_is_its_own_only_with_other_values(head, own, path):
 def test_versions_go_either_way_and_give_copies(tmp_path):
     numbers = publish(tmp_path, *map(model_state, (0, 1, 2)))
     versions = Versions(Origin(), str(tmp_path))
-    assert versions.newest() == numbers[2]
+    assert versions.choose().version == numbers[2]
     for index in (1, 1, 2, 0):
-        versions.fetch(numbers[index])
+        versions.fetch(versions.choose(numbers[index]))
         found = dict(versions.stream())
         assert_same(found, model_state(index))
         found[EMBEDDING].add_(5)
         versions.note_loaded()
     with pytest.raises(tc.NotFoundError, match="no version 99"):
-        versions.fetch(99)
+        versions.choose(99)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize(("old", "new", "wanted"), [(1, 1, 1), (1, 2, 1), (1, 2, 2), (2, 3, 2), (3, 1, 1)])
+def test_a_folder_that_is_published_into_anew(old, new, wanted, is_loaded, tmp_path):
+    folder = tmp_path / "live"
+    publish(folder, *(model_state(1 + index) for index in range(old)))
+    versions = Versions(Origin(), str(folder))
+    versions.fetch(before := versions.choose())
+    if is_loaded:
+        versions.note_loaded()
+    shutil.rmtree(folder)
+    publish(folder, *(model_state(101 + index) for index in range(new)))
+    versions.fetch(after := versions.choose(wanted))
+    assert after != before
+    assert_same(dict(versions.stream()), model_state(100 + wanted))
+    # As for a worker that comes to the folder later than the one that chose.
+    with pytest.raises(tc.ReplacedError, match="with the id"):
+        Versions(Origin(), str(folder)).fetch(before)
+
+
+def test_a_fetched_version_needs_no_folder_if_its_id_is_named(tmp_path):
+    publish(tmp_path / "live", model_state())
+    versions = Versions(Origin(), str(tmp_path / "live"))
+    versions.fetch(choice := versions.choose())
+    shutil.rmtree(tmp_path / "live")
+    versions.fetch(versions.choose(choice.version, choice.id))
+    assert_same(dict(versions.stream()), model_state())
+
+
+def test_a_choice_gives_its_values_or_none(tmp_path):
+    folder = tmp_path / "live"
+    publish(folder, model_state(1))
+    choice = Origin().choose(str(folder))
+    publish(folder, model_state(2))
+    with choice.open() as weights:
+        assert_same(dict(stream(weights, tied=False)), model_state(1))
+    shutil.rmtree(folder)
+    with pytest.raises(tc.NotFoundError, match="no longer a version 1"), choice.open():
+        pass
+    publish(folder, model_state(3))
+    with pytest.raises(tc.ReplacedError, match="other values"), choice.open():
+        pass
 
 
 @pytest.mark.parametrize(
@@ -116,14 +168,20 @@ def test_versions_go_either_way_and_give_copies(tmp_path):
 def test_a_version_that_would_not_fit_is_refused_beforehand(change, message, tmp_path):
     versions = Versions(Origin(), str(tmp_path), tied=True)
     with pytest.raises(tc.NotFoundError, match="no published version"):
-        versions.newest()
-    versions.fetch(*publish(tmp_path, model_state()))
+        versions.choose()
+    versions.fetch(versions.choose(*publish(tmp_path, model_state())))
     versions.note_loaded()
     with pytest.raises(tc.UsageError, match=message):
-        versions.fetch(*publish(tmp_path, model_state() | change))
+        versions.fetch(versions.choose(*publish(tmp_path, model_state() | change)))
 
 
 @pytest.mark.parametrize("version", ["3", 1.0, True, 0])
 def test_a_version_is_a_number(version):
     with pytest.raises(tc.UsageError, match="must be a number"):
-        checked_version(version)
+        requested({"version": version})
+
+
+@pytest.mark.parametrize("info", [{"id": "a"}, {"version": 1, "id": 2}])
+def test_an_id_is_a_string_beside_a_version(info):
+    with pytest.raises(tc.UsageError, match="must be a string"):
+        requested(info)

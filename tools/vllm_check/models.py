@@ -8,13 +8,19 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import tensorstore_ckpt as tc
+
 State = dict[str, torch.Tensor]
 SMALL_ENGINE: dict[str, Any] = {"enforce_eager": True, "max_model_len": 512, "kv_cache_memory_bytes": 100 << 20}
+# The class that vLLM gives each. It has none of its own for Llama.
+CLASSES = {"qwen3": "Qwen3ForCausalLM", "llama": "TransformersForCausalLM"}
 
 
-def tiny_llama(folder: Path) -> State:
+def tiny_model(kind: str, folder: Path) -> State:
     """Writes it with safetensors. Its heads and its widths can be split between two workers."""
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        kind,
+        head_dim=32,
         vocab_size=512,
         hidden_size=128,
         intermediate_size=256,
@@ -25,7 +31,7 @@ def tiny_llama(folder: Path) -> State:
         initializer_range=0.2,
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
     model.save_pretrained(folder)
     return dict(model.state_dict())
 
@@ -49,6 +55,13 @@ def as_safetensors(state: State, model: Path, folder: Path) -> Path:
     first = {tensor.data_ptr(): name for name, tensor in reversed(state.items())}
     save_file({name: state[name] for name in first.values()}, without_weights(model, folder) / "model.safetensors")
     return folder
+
+
+def publish(folder: Path, state: State) -> int:
+    publisher = tc.Publisher(folder)
+    version = publisher.publish(state)
+    publisher.close()
+    return version
 
 
 def damage(path: Path) -> None:

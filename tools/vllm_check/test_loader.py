@@ -1,4 +1,4 @@
-"""vLLM's own models, loaded through its registry, have the very bits that its safetensors loader gives them."""
+"""Models that are loaded through vLLM's registry have the very bits that its safetensors loader gives them."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
@@ -15,7 +16,7 @@ from vllm.model_executor.model_loader import get_model
 import tensorstore_ckpt as tc
 from support.servers import Bucket
 
-from .models import SMALL_ENGINE, State, as_safetensors, damage, tiny_llama, trained, without_weights
+from .models import CLASSES, SMALL_ENGINE, State, as_safetensors, damage, tiny_model, trained, without_weights
 
 pytestmark = pytest.mark.usefixtures("stock")
 
@@ -25,21 +26,28 @@ class Tiny(NamedTuple):
     original: Path
     # It has the config alone.
     folder: Path
-    implementation: str
+    class_name: str
 
     def load(self, **extra: Any) -> State:
-        return parameters(self.folder, self.implementation, "tsckpt", **extra)
+        return parameters(self.folder, self.class_name, "tsckpt", **extra)
 
     def assert_loads(self, state: State, **extra: Any) -> None:
         expected = as_safetensors(state, self.original, self.folder.with_name("expected"))
-        assert_equal(self.load(**extra), parameters(expected, self.implementation, "safetensors"))
+        assert_equal(self.load(**extra), parameters(expected, self.class_name, "safetensors"))
 
 
-def parameters(model: Path, implementation: str, load_format: str, **extra: Any) -> State:
-    options = {"model_impl": implementation, "load_format": load_format, "model_loader_extra_config": extra}
-    config = EngineArgs(str(model), skip_tokenizer_init=True, **options, **SMALL_ENGINE).create_engine_config()
+def built(folder: Path, load_format: str, extra: dict[str, Any], **options: Any) -> tuple[Any, Any]:
+    """vLLM's config and its model."""
+    options |= {"load_format": load_format, "model_loader_extra_config": extra}
+    config = EngineArgs(str(folder), skip_tokenizer_init=True, **options, **SMALL_ENGINE).create_engine_config()
     with set_current_vllm_config(config):
-        return dict(get_model(vllm_config=config).named_parameters())
+        return config, get_model(vllm_config=config)
+
+
+def parameters(folder: Path, class_name: str, load_format: str, **extra: Any) -> State:
+    _, model = built(folder, load_format, extra)
+    assert type(model).__name__ == class_name
+    return dict(model.named_parameters())
 
 
 def assert_equal(found: State, expected: State) -> None:
@@ -48,10 +56,17 @@ def assert_equal(found: State, expected: State) -> None:
     assert [name for name in found if not torch.equal(found[name], expected[name])] == []
 
 
-@pytest.fixture(params=["vllm", "transformers"])
+@pytest.fixture(params=CLASSES)
 def tiny(request: pytest.FixtureRequest, tmp_path: Path) -> Tiny:
-    state = tiny_llama(tmp_path / "original")
-    return Tiny(state, tmp_path / "original", without_weights(tmp_path / "original", tmp_path / "model"), request.param)
+    state = tiny_model(request.param, original := tmp_path / "original")
+    return Tiny(state, original, without_weights(original, tmp_path / "model"), CLASSES[request.param])
+
+
+def test_registering_again() -> None:
+    from tensorstore_ckpt.integrations.vllm.plugin import register
+
+    register()
+    register()
 
 
 def test_registering_imports_no_reader() -> None:
@@ -63,15 +78,23 @@ def test_registering_imports_no_reader() -> None:
     assert {name.split(".")[1] for name in printed.splitlines()[-1].split()} == {"errors", "version", "integrations"}
 
 
-@pytest.mark.parametrize("implementation", ["vllm", "transformers"])
-def test_a_real_model(smollm: Path, implementation: str, tmp_path: Path) -> None:
+def test_a_real_model(smollm: Path, tmp_path: Path) -> None:
     folder = without_weights(smollm, tmp_path / "model")
     tc.convert(smollm, folder / "model.tsckpt")
-    assert_equal(parameters(folder, implementation, "tsckpt"), parameters(smollm, implementation, "safetensors"))
+    assert_equal(parameters(folder, CLASSES["llama"], "tsckpt"), parameters(smollm, CLASSES["llama"], "safetensors"))
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "opt", "qwen3", "gemma2", "phi3"])
-def test_other_architectures(kind: str, tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("kind", "class_name"),
+    [
+        ("gpt2", "GPT2LMHeadModel"),
+        ("opt", "OPTForCausalLM"),
+        ("gemma2", "Gemma2ForCausalLM"),
+        ("gpt_neox", "TransformersForCausalLM"),
+        ("phi3", "TransformersForCausalLM"),
+    ],
+)
+def test_other_architectures(kind: str, class_name: str, tmp_path: Path) -> None:
     """Their `state_dict` has names that a safetensors file lacks, and our check for missing weights is the stricter."""
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 512}
     config = transformers.AutoConfig.for_model(kind, **sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -80,9 +103,9 @@ def test_other_architectures(kind: str, tmp_path: Path) -> None:
             setattr(config, name, value)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(tmp_path / "original")
-    tiny = Tiny({}, tmp_path / "original", without_weights(tmp_path / "original", tmp_path / "model"), "auto")
+    tiny = Tiny({}, tmp_path / "original", without_weights(tmp_path / "original", tmp_path / "model"), class_name)
     tc.save(model.state_dict(), tiny.folder / "model.tsckpt")
-    assert_equal(tiny.load(), parameters(tiny.original, "auto", "safetensors"))
+    assert_equal(tiny.load(), parameters(tiny.original, class_name, "safetensors"))
 
 
 def test_a_delta_whose_base_has_moved(tiny: Tiny, tmp_path: Path) -> None:
@@ -133,6 +156,15 @@ def test_a_head_of_its_own_that_the_config_calls_tied(tiny: Tiny, factor: int) -
     tc.save(state, tiny.folder / "model.tsckpt")
     tiny.assert_loads(state)
     assert ("lm_head.weight" in tiny.load()) == (factor == 2)
+
+
+@pytest.mark.parametrize("factor", [None, 1, 2])
+def test_a_head_in_the_safetensors_of_model_counts_for_nothing(tiny: Tiny, factor: int | None) -> None:
+    save_file({name: tensor.clone() for name, tensor in tiny.state.items()}, tiny.folder / "model.safetensors")
+    head = tiny.state.pop("lm_head.weight")
+    state = tiny.state | ({"lm_head.weight": head * factor} if factor else {})
+    tc.save(state, tiny.folder / "model.tsckpt")
+    tiny.assert_loads(state)
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ def test_following_a_bucket(stock: Any, smollm: Path, s3: Bucket, tmp_path: Path
         assert before == stock_answer(stock, smollm)
         assert server.complete()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
+        # A new run in the same folder is loaded, though its number is the same.
+        publisher.close()
+        for entry in s3.client().list_objects_v2(Bucket=s3.name, Prefix="live/")["Contents"]:
+            s3.client().delete_object(Bucket=s3.name, Key=entry["Key"])
+        publisher = tc.Publisher(f"{s3.url}/live")
+        assert publisher.publish(state := trained(state, 0)) == version
+        server.wait_for(lambda: server.log.read_text().count(f"Loaded version {version} ") == 2)
+        assert before != server.answer() == stock_answer(stock, as_safetensors(state, smollm, tmp_path / "anew"))
+
         # No request is dropped or cut short by an update, and the prefix cache keeps nothing of the old weights.
         done = threading.Event()
 

@@ -10,7 +10,7 @@ from vllm import LLM, SamplingParams
 
 import tensorstore_ckpt as tc
 
-from .models import SMALL_ENGINE, State, as_safetensors, damage, tiny_llama, trained, without_weights
+from .models import SMALL_ENGINE, State, as_safetensors, damage, publish, tiny_model, trained, without_weights
 
 
 class Job(NamedTuple):
@@ -33,12 +33,13 @@ class Job(NamedTuple):
         return self.llm.collective_rpc("compute_weight_checksums"), list(result.outputs[0].token_ids)
 
 
-@pytest.fixture(scope="module", params=["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.fixture(scope="module", params=["qwen3-tensor", "qwen3-pipeline", "llama-tensor"])
 def job(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Job]:
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
+    kind, split = request.param.split("-")
     folder = tmp_path_factory.mktemp("job")
-    state = tiny_llama(folder / "original")
+    state = tiny_model(kind, folder / "original")
     publisher = tc.Publisher(folder / "live")
     first = publisher.publish(state)
     with pytest.MonkeyPatch.context() as patch:
@@ -48,9 +49,8 @@ def job(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
             load_format="tsckpt",
             model_loader_extra_config={"path": str(folder / "live")},
             weight_transfer_config={"backend": "tsckpt"},
-            model_impl="vllm",
             skip_tokenizer_init=True,
-            **{request.param: 2},
+            **{f"{split}_parallel_size": 2},
             **SMALL_ENGINE,
         )
     yield Job(llm, state, folder, publisher, first)
@@ -91,6 +91,8 @@ def test_an_update_gives_what_a_load_gives(job: Job) -> None:
         ({"versoin": 1}, "Did you mean 'version'"),
         # Each worker gets its own, so only the second fails.
         ([{}, {"version": "newest"}], "must be a number"),
+        ([{}, {"versoin": 1}], "Did you mean 'version'"),
+        ([{"version": 1}, {"version": 2}], "The workers differ"),
     ],
 )
 def test_a_refusal_changes_no_worker(job: Job, update_info: Any, message: str) -> None:
@@ -131,9 +133,7 @@ def test_another_folder_and_its_bad_versions(job: Job) -> None:
 
 def test_a_good_update_repairs_one_that_failed_halfway(job: Job) -> None:
     def update_from(name: str, state: State) -> None:
-        publisher = tc.Publisher(job.folder / name)
-        publisher.publish(state)
-        publisher.close()
+        publish(job.folder / name, state)
         job.llm.init_weight_transfer_engine({"init_info": {"path": str(job.folder / name)}})
         job.update({})
 
@@ -142,4 +142,16 @@ def test_a_good_update_repairs_one_that_failed_halfway(job: Job) -> None:
     with pytest.raises(Exception, match="Check that MODEL"):
         update_from("unfit", trained(job.state, 5) | {"stranger.weight": torch.ones(3)})
     update_from("good again", job.state)
+    assert job.outcome() == before
+
+    # Of a pipeline, only the second stage misses it. The first must not take that for the model's layout.
+    incomplete = trained(job.state, 6)
+    del incomplete["model.layers.1.self_attn.k_proj.weight"]
+    with pytest.raises(Exception, match="not initialized"):
+        update_from("incomplete", incomplete)
+    update_from("incomplete", job.state)
+    assert job.outcome() == before
+
+    publish(job.folder / "incomplete", trained(job.state, 7))
+    job.llm.collective_rpc("reload_weights")
     assert job.outcome() == before

@@ -11,6 +11,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, Wei
 
 from ...errors import UsageError
 from .loader import NAME, configured_origin, logger, model_location
+from .origin import Choice
 from .versions import Versions
 
 _Message = MutableMapping[str, Any]
@@ -62,25 +63,31 @@ async def _start(engine: Any) -> list[asyncio.Task[None]]:
     return [asyncio.create_task(follower.follow())]
 
 
+def _request(version: Choice) -> dict[str, Any]:
+    """With the id, the workers need not look at the folder again within the pause."""
+    return {"version": version.version, "id": version.id}
+
+
 class _Follower:
     def __init__(self, engine: Any, versions: Versions) -> None:
         self._engine, self._versions = engine, versions
-        self._version: int | None = None
+        # With its id, since a folder that was emptied may come to the same number again.
+        self._served: Choice
 
-    async def newest(self) -> int:
-        return await asyncio.to_thread(self._versions.newest)
+    async def newest(self) -> Choice:
+        return await asyncio.to_thread(self._versions.choose)
 
-    async def fetch(self, version: int) -> None:
-        await self._engine.init_weight_transfer_engine(WeightTransferInitRequest({"version": version}))
+    async def fetch(self, version: Choice) -> None:
+        await self._engine.init_weight_transfer_engine(WeightTransferInitRequest(_request(version)))
 
-    async def load(self, version: int) -> None:
+    async def load(self, version: Choice) -> None:
         # Requests wait, and none is dropped. What they and the prefix cache hold of the old weights is computed anew.
         await self._engine.pause_generation(mode="keep", clear_cache=True)
         await self._engine.start_weight_update()
-        await self._engine.update_weights(WeightTransferUpdateRequest({"version": version}))
-        await self._engine.finish_weight_update(str(version))
+        await self._engine.update_weights(WeightTransferUpdateRequest(_request(version)))
+        await self._engine.finish_weight_update(str(version.version))
         await self._engine.resume_generation()
-        self._version = version
+        self._served = version
 
     async def follow(self) -> None:
         try:
@@ -90,7 +97,7 @@ class _Follower:
             logger.exception("An update failed halfway, and vLLM cannot undo it. The server stops; start it again.")
             signal.raise_signal(signal.SIGTERM)
 
-    async def _next_fetched(self) -> int:
+    async def _next_fetched(self) -> Choice:
         failed, retry_at = None, 0.0
         clock = asyncio.get_running_loop().time
         while True:
@@ -98,7 +105,7 @@ class _Follower:
             version = None
             try:
                 version = await self.newest()
-                if version == self._version or (version == failed and clock() < retry_at):
+                if version == self._served or (version == failed and clock() < retry_at):
                     continue
                 await self.fetch(version)
                 # Somebody else's pause is not ours to end.
@@ -106,5 +113,5 @@ class _Follower:
                     return version
             except Exception as error:
                 if version != failed or clock() >= retry_at:
-                    logger.warning("Still serving version %s. %s", self._version, error)
+                    logger.warning("Still serving version %s. %s", self._served.version, error)
                     failed, retry_at = version, clock() + _RETRY_SECONDS

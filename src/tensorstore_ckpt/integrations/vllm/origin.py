@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...arrays.source import Source, SourceView, flattened
-from ...errors import MissingFileError, UsageError, check_options
+from ...errors import MissingFileError, ReplacedError, UsageError, check_options
 from ...format.tree import TensorRef
-from ...live.folder import newest_version
+from ...live.folder import Listed, newest_version
 from ...reading.checkpoint import Checkpoint, opened
 from ...reading.views import narrowed, renamed
+from ...run.names import run_directory
 from ...state.matching import unwrapped
 from ...storage import addresses
 
@@ -46,21 +47,22 @@ class Origin:
         """A checkpoint, or a folder with one. `model` is vLLM's MODEL."""
         return addresses.resolve(model if self.path is None else self.path, self.storage_options)
 
-    def checkpoint(self, model: str) -> str:
+    def choose(self, model: str) -> Choice:
         """Of a publisher's folder, the newest version."""
-        location = self.location(model)
+        location, newest = self.location(model), None
         store = addresses.store_for(location)
         # A checkpoint of many ranks is a folder of such files, and has the suffix too.
         if not location.rstrip("/").endswith(_SUFFIX) and store.is_folder(location):
-            if newest := newest_version(location):
-                return newest[1]
-            if self.path is None:
-                return self._only_checkpoint(location)
+            newest = newest_version(location)
+            if newest is None and self.path is None:
+                location = self._only_checkpoint(location)
         elif self.path is None and not store.exists(location):
             raise MissingFileError(
                 f"MODEL, {location!r}, is no folder. Name the weights with {EXTRA_CONFIG} '{{\"path\": ...}}'."
             )
-        return location
+        version, checkpoint = newest or (None, location)
+        with self.open(checkpoint) as weights:
+            return Choice(self, location, version, weights.id)
 
     @staticmethod
     def _only_checkpoint(folder: str) -> str:
@@ -88,6 +90,33 @@ class Origin:
         return renamed(weights, unwrapped(weights.names))
 
 
+class Choice(NamedTuple):
+    """Certain values, for every worker and for a later reload. A path or a number may come to mean others."""
+
+    origin: Origin
+    location: str
+    # If `location` is a publisher's folder.
+    version: int | None
+    id: str | None
+
+    @property
+    def label(self) -> str:
+        return self.location if self.version is None else f"version {self.version} of {self.location}"
+
+    @contextmanager
+    def open(self) -> Iterator[Source]:
+        path: str | None = self.location
+        if self.version is not None:
+            path = Listed(run_directory(self.location, None)).checkpoint(self.version)
+        remedy = "Update to a version that is kept, or name the weights anew with weights_path."
+        if path is None:
+            raise MissingFileError(f"There is no longer a {self.label}. {remedy}")
+        with self.origin.open(path) as weights:
+            if weights.id != self.id:
+                raise ReplacedError(f"Cannot load {self.label}: it has been replaced with other values. {remedy}")
+            yield weights
+
+
 def stream(weights: Source, tied: bool) -> Iterator[tuple[str, Any]]:
     """New tensors in main memory, which a model's `load_weights` may keep or change.
 
@@ -108,3 +137,12 @@ def has_own_head(weights: Source) -> bool:
             if not any(head.equal(other[...]) for other in others):
                 return True
     return False
+
+
+def check_no_own_head(weights: Source, label: str) -> None:
+    """For an engine whose output layer is its embedding, where `stream` would drop it."""
+    if has_own_head(weights):
+        raise UsageError(
+            f"Cannot load {label}: it has an lm_head of its own, and the engine's is tied to the embedding. Set "
+            "tie_word_embeddings to false in the config, and start the engine again."
+        )

@@ -8,13 +8,25 @@ from typing import Any, TypeVar
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
 
-from ...errors import CheckpointError
+from ...errors import CheckpointError, UsageError
 
 _Result = TypeVar("_Result")
 
 
 def agreed(job: Callable[[], _Result]) -> _Result:
     """Every worker runs `job`. All get the first one's result, or all raise if any of them did."""
+    return _results(job)[0]
+
+
+def unanimous(job: Callable[[], _Result], what: str) -> _Result:
+    """`agreed`, and all raise if the results differ."""
+    results = _results(job)
+    if any(result != results[0] for result in results):
+        raise UsageError(f"The workers differ in {what}: {results}. Give them all the same.")
+    return results[0]
+
+
+def _results(job: Callable[[], _Result]) -> list[_Result]:
     failure: Exception | None = None
     result = None
     try:
@@ -33,5 +45,4 @@ def agreed(job: Callable[[], _Result]) -> _Result:
     for _, message in outcomes:
         if message is not None:
             raise CheckpointError(f"Another worker failed, so this one stops too. {message}")
-    first: _Result = outcomes[0][0]
-    return first
+    return [result for result, _ in outcomes]
