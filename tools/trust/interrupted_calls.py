@@ -216,6 +216,37 @@ def _apply(folder: Path, call: Call) -> None:
     require(bits(live | {"version": 3}) == bits(new), "the tensors have wrong values")
 
 
+def _weights_at(version: int) -> dict[str, Any]:
+    found = state(version)
+    return {"model": found["model"], "noise": found["noise"], "count": found["count"]}
+
+
+def _publish(background: bool, folder: Path, call: Call) -> None:
+    """The interrupted version gets a delta and a full checkpoint, and older ones are deleted."""
+    with tc.Publisher(folder, full_every=2, keep_last=2, background=background, **_OPTIONS) as publisher:
+        for version in (1, 2):
+            publisher.publish(_weights_at(version))
+        publisher.wait()
+        call(partial(publisher.publish, _weights_at(3)))
+        last = publisher.publish(_weights_at(4))
+    for path in folder.glob("*.tsckpt"):
+        number = int(path.stem.partition("-")[2])
+        require(bits(tc.load(path)) == bits(_weights_at(4 if number == last else number)), f"{path.name} is wrong")
+
+
+def _update(folder: Path, call: Call) -> None:
+    live = copy.deepcopy(_weights_at(0))
+    follower = tc.Follower(folder, live, threads=2)
+    with tc.Publisher(folder, **_OPTIONS) as publisher:
+        publisher.publish(_weights_at(1))
+        follower.update()
+        publisher.publish(_weights_at(2))
+    call(follower.update)
+    require(bits(live) == bits(_weights_at(follower.version or 0)), "the tensors are not the version that it gives")
+    follower.update()
+    require(bits(live) == bits(_weights_at(2)), "the tensors have wrong values")
+
+
 CASES = [
     *(Case(f"save, {name}", partial(_save, suffix, False)) for name, suffix in SUFFIXES.items()),
     Case("save, delta", partial(_save, ".tsckpt", True)),
@@ -234,4 +265,7 @@ CASES = [
     Case("rewind, then save", partial(_rewind, False)),
     Case("close", _close),
     Case("apply", _apply),
+    Case("publish", partial(_publish, False)),
+    Case("publish, background", partial(_publish, True)),
+    Case("update", _update),
 ]

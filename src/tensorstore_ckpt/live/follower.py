@@ -201,10 +201,8 @@ class Follower:
         try:
             is_newer = held is None or (number or 0) > held.number
             if held and newest and not is_newer and (newest < held.number or _is_replaced(held, listed)):
-                held, warnings = (
-                    None,
-                    [f"{self._directory!r} has been published into anew, and is followed from there."],
-                )
+                held = None
+                warnings.append(f"{self._directory!r} has been published into anew, and is followed from there.")
             if number is None or (held and number <= held.number):
                 return None
             try:

@@ -220,8 +220,9 @@ def write_updates(
             task.run()
         thread.join()
     except BaseException:
-        while not thread.ended:
+        joined = False
+        while not joined:
             with contextlib.suppress(BaseException):
-                thread.join()
+                joined = thread.join()
         raise
     task.result()
