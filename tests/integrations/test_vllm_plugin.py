@@ -118,6 +118,7 @@ def test_versions_go_either_way_and_give_copies(tmp_path):
         versions.choose(99)
 
 
+@pytest.mark.filterwarnings("ignore:.*published into anew")
 @pytest.mark.parametrize("is_loaded", [False, True])
 @pytest.mark.parametrize(("old", "new", "wanted"), [(1, 1, 1), (1, 2, 1), (1, 2, 2), (2, 3, 2), (3, 1, 1)])
 def test_a_folder_that_is_published_into_anew(old, new, wanted, is_loaded, tmp_path):

@@ -131,9 +131,21 @@ def test_a_damaged_delta_is_an_error_until_a_full_version_follows(tmp_path, publ
     assert follower.version == 1
     assert_same(live, state_at(1))
     publish(publisher, 2)
-    with pytest.warns(tc.CheckpointWarning, match="read in full.*delta-00000003"):
+    with pytest.warns(tc.CheckpointWarning, match="longer way.*delta-00000003"):
         assert follower.update() == 5
     assert_same(live, state_at(5))
+
+
+def test_a_damaged_full_version_does_not_block_sound_deltas(tmp_path, publisher):
+    publish(publisher, 5)
+    damage_chunk(tmp_path / "full-00000005.tsckpt", "embed")
+    follower = tc.Follower(tmp_path, live := blank())
+    with pytest.warns(tc.CheckpointWarning, match="full-00000005"):
+        assert follower.update() == 5
+    assert_same(live, state_at(5))
+    for kind in ("full", "delta"):
+        os.truncate(tmp_path / f"{kind}-00000005.tsckpt", 99)
+    assert follower.update() is None
 
 
 def test_a_deleted_delta_is_passed_over(tmp_path, publisher):
@@ -240,7 +252,7 @@ def test_up_to_holds_workers_at_one_version(tmp_path, publisher):
     live = blank()
     follower = tc.Follower(tmp_path, live)
     publish(publisher, 5)
-    assert (follower.update(up_to=2), follower.update(up_to=2), follower.fetch()) == (2, None, 5)
+    assert (follower.update(up_to=2), follower.update(None, up_to=2), follower.fetch()) == (2, None, 5)
     assert follower.update(up_to=4) == 4
     assert_same(live, state_at(4))
     publish(publisher, 15)
@@ -273,7 +285,7 @@ def test_a_folder_that_was_emptied_and_published_into_again(tmp_path, published,
             publisher.publish(state_at(101 + version))
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert follower.update(up_to=count) == count
-    assert len(caught) == (count <= 3)
+    assert [warning.filename for warning in caught] == [__file__]
     assert_same(live, state_at(100 + count))
 
 
@@ -332,6 +344,7 @@ def test_a_slice_follows_with_no_full_version(tmp_path, publisher, opened_by):
 def test_a_model_follows_its_trainer(tmp_path, dtype):
     trainer = torch.nn.Sequential(torch.nn.Embedding(90, 40), torch.nn.Linear(40, 90))
     trainer[1].weight = trainer[0].weight
+    trainer.register_buffer("empty", torch.empty(0))
     worker, optimizer, loads = copy.deepcopy(trainer).to(dtype), torch.optim.AdamW(trainer.parameters()), []
     worker.register_load_state_dict_post_hook(lambda *_: loads.append(1))
     follower = tc.Follower(tmp_path, torch.compile(worker, backend="eager"))

@@ -1,9 +1,11 @@
 """`tsckpt follow`."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 import safetensors.torch
@@ -13,6 +15,7 @@ import transformers
 import tensorstore_ckpt as tc
 from support import SMOLLM, assert_same, damage_chunk, flip_bit, hub_weights
 from support.live import publish, publisher_of, state_at
+from tensorstore_ckpt.live.served_folder import ServedFolder
 
 
 def test_transformers_generates_from_the_folder_what_the_trainer_does(tmp_path, tsckpt):
@@ -94,14 +97,47 @@ def test_once(tmp_path, tsckpt):
     assert sorted(os.listdir(served)) == [".tsckpt-exec", "config.json", "model.safetensors", "notes.txt"]
 
 
-def test_a_restarted_publisher_brings_new_files(tmp_path, tsckpt):
-    for text in ("first", "second"):
-        (tmp_path / "vocab.txt").write_text(text)
-        with publisher_of(tmp_path / "live", model_files=tmp_path) as publisher:
+@pytest.mark.parametrize("emptied", [False, True])
+def test_a_restarted_publisher_brings_new_files(tmp_path, tsckpt, emptied):
+    running = ServedFolder(str(tmp_path / "live"), str(tmp_path / "running"))
+    for text, other in (("first", "merges.txt"), ("second", "bpe.codes")):
+        (files := tmp_path / f"{text} files").mkdir()
+        for name in ("vocab.txt", other):
+            (files / name).write_text(text)
+        if emptied:  # The same numbers and the same weights come again.
+            shutil.rmtree(tmp_path / "live", ignore_errors=True)
+        with publisher_of(tmp_path / "live", model_files=files) as publisher:
             publish(publisher, 2)
         for served in ("served", text):
             tsckpt("follow", tmp_path / "live", tmp_path / served, "--once")
-            assert (tmp_path / served / "vocab.txt").read_text() == text
+        with warnings.catch_warnings(action="ignore"):
+            running.update(0)
+        for served in (tmp_path / "served", tmp_path / text, tmp_path / "running"):
+            assert sorted(os.listdir(served)) == [other, "model.safetensors", "vocab.txt"]
+            assert (served / "vocab.txt").read_text() == text
+
+
+def test_a_write_that_failed_is_tried_again(tmp_path, monkeypatch):
+    served = ServedFolder(str(tmp_path / "live"), str(tmp_path / "served"))
+    with publisher_of(tmp_path / "live") as publisher:
+        publish(publisher)
+        served.update(0)
+        publish(publisher)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *_: os.rmdir("no such folder"))
+        with pytest.raises(tc.StorageError):
+            served.update(0)
+    assert (served.version, _served(tmp_path / "served")) == (1, _bytes_at(1))
+    assert (served.update(None), _served(tmp_path / "served")) == (2, _bytes_at(2))
+
+
+def test_it_starts_though_the_folders_version_is_damaged_at_the_source(tmp_path, tsckpt):
+    with publisher_of(tmp_path / "live", full_every=3) as publisher:
+        publish(publisher, 2)
+        tsckpt("follow", tmp_path / "live", tmp_path / "served", "--once")
+        publish(publisher, 2)
+    os.truncate(tmp_path / "live/delta-00000002.tsckpt", 99)
+    assert "at version 4" in tsckpt("follow", tmp_path / "live", tmp_path / "served", "--once")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])

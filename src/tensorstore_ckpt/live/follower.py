@@ -36,10 +36,12 @@ from ..state.modules import is_module, refresh
 from ..storage.addresses import store_for
 from ..storage.store import Version
 from ..storage.urls import StorageOptions
-from .folder import DELTA, FULL, PUBLISHED_KEY, Listed, check_published
+from .folder import DELTA, FULL, KINDS, PUBLISHED_KEY, Listed, check_published
 from .routes import Fingerprints, NoRoute, device_checksums, follow_deltas, outline, read_version
 from .targets import LiveTensors
 
+# What a version that is damaged, deleted, or not for these tensors raises.
+UNUSABLE = (CorruptError, BaseMismatchError, NotFoundError, ReplacedError)
 # The waits between two listings: the first, and the longest on a disk and in a bucket.
 _FIRST_WAIT, _LONGEST_WAITS = 0.005, (0.05, 0.25)
 # A read that meets the publisher's deletions starts again from a new listing.
@@ -141,7 +143,7 @@ class Follower:
                 try:
                     with self._lock:
                         error, found = None, attempt(up_to)
-                    if found is not None:
+                    if found is not None or (up_to is not None and (self.version or 0) >= up_to):
                         return found
                 except _Unusable as unusable:
                     (error, failed_with), failures = unusable.args, failures + 1
@@ -199,26 +201,39 @@ class Follower:
             raise MissingFileError(f"{self._directory!r} no longer has version {up_to}. Ask for a later one.")
         signature = _signature(listed)
         try:
-            is_newer = held is None or (number or 0) > held.number
-            if held and newest and not is_newer and (newest < held.number or _is_replaced(held, listed)):
+            if held and newest and (newest < held.number or _is_replaced(held, listed)):
                 held = None
                 warnings.append(f"{self._directory!r} has been published into anew, and is followed from there.")
             if number is None or (held and number <= held.number):
                 return None
-            try:
-                self._fetched = self._through_deltas(listed, held, number) if held else None
-            except (CorruptError, BaseMismatchError) as error:
-                warnings.append(f"Version {number} is read in full, and not through the deltas. {error}")
-            except (NoRoute, NotFoundError, ReplacedError):
-                pass
-            self._fetched = self._fetched or self._in_full(listed, number)
-        except (CorruptError, BaseMismatchError, NotFoundError, ReplacedError) as error:
+            self._fetched = self._by_any_route(listed, held, number, warnings)
+        except UNUSABLE as error:
             raise _Unusable(error, signature) from None
-        warn(warnings, stacklevel=4)
+        warn(warnings, stacklevel=5)
         return number
 
-    def _through_deltas(self, listed: Listed, held: Held, number: int) -> _Fetched:
-        """It raises `NoRoute` unless they are all there, and are the cheapest way."""
+    def _by_any_route(self, listed: Listed, held: Held | None, number: int, warnings: list[str]) -> _Fetched:
+        paths = filter(None, (listed.path(kind, number) for kind in KINDS))
+        routes = [partial(self._in_full, listed, number, path) for path in paths]
+        if held:
+            deltas = partial(self._through_deltas, listed, held, number)
+            routes = [partial(deltas, only_if_cheaper=True), *routes, deltas]
+        errors: list[CheckpointError] = []
+        for route in routes:
+            try:
+                fetched = route()
+            except NoRoute:
+                continue
+            except UNUSABLE as error:
+                errors.append(error)
+                continue
+            # A deletion is the publisher's usual work.
+            faults = [error for error in errors if isinstance(error, CorruptError | BaseMismatchError)]
+            warnings += [f"Version {number} is read in a longer way. {error}" for error in faults[:1]]
+            return fetched
+        raise next((error for error in errors if isinstance(error, CorruptError)), errors[-1])
+
+    def _through_deltas(self, listed: Listed, held: Held, number: int, only_if_cheaper: bool = False) -> _Fetched:
         numbers = range(held.number + 1, number + 1)
         if not all((DELTA, later) in listed.files for later in numbers):
             raise NoRoute
@@ -234,17 +249,14 @@ class Follower:
                 lasting = {key: value for key, value in reached.metadata.items() if key == FILES_KEY}
                 reached = Held.of(later, delta, listed, lasting)
                 deltas.append(delta)
-            if deltas[1:] and _full_is_cheaper(listed, dict(zip(numbers, deltas, strict=True))):
+            if only_if_cheaper and deltas[1:] and _full_is_cheaper(listed, dict(zip(numbers, deltas, strict=True))):
                 raise NoRoute
             targets = self._tensors.targets(deltas[-1])
             expected = follow_deltas(targets, deltas, self._fingerprints, self._threads)
         return _Fetched(reached, [update for update, _ in targets], expected, is_relative=True)
 
-    def _in_full(self, listed: Listed, number: int) -> _Fetched:
+    def _in_full(self, listed: Listed, number: int, path: str) -> _Fetched:
         """From the last full version and the deltas since, as any checkpoint is read."""
-        path = listed.checkpoint(number)
-        if path is None:
-            raise MissingFileError(f"Version {number} of {self._directory!r} has just been deleted.")
         with contextlib.closing(open_source(path, storage_options=self._storage_options)) as version:
             reached = Held.of(number, version, listed, _model_files(version))
             targets = self._tensors.targets(version)
@@ -262,11 +274,10 @@ def _signature(listed: Listed) -> object:
 def _is_replaced(held: Held, listed: Listed) -> bool:
     if held.listed.items() & listed.versions(held.number).items():
         return False
-    path = listed.checkpoint(held.number)
-    if path is None:
-        return False
-    with contextlib.closing(open_alone(path)) as version:
-        return version.id != held.id
+    if path := listed.checkpoint(held.number):
+        with contextlib.suppress(*UNUSABLE), contextlib.closing(open_alone(path)) as version:
+            return (version.id, version.metadata().get(STEP_KEY)) != (held.id, held.metadata.get(STEP_KEY))
+    return False
 
 
 def _full_is_cheaper(listed: Listed, deltas: dict[int, Source]) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from ..arrays.allocation import allocate
 from ..arrays.source import Source, tied_names
 from ..foreign.model_files import unpack_files
+from ..format.manifest import STEP_KEY
 from ..frameworks.registry import framework_named
 from ..reading.fill import FillPlan
 from ..reading.update import TensorUpdate
 from ..run.step_files import open_alone
 from ..storage.urls import StorageOptions
 from .folder import Listed
-from .follower import Follower, Held
+from .follower import UNUSABLE, Follower, Held
 from .routes import Target
 from .targets import LiveTensors
 
@@ -53,12 +54,20 @@ class Mirror(Follower):
     def model_files(self) -> dict[str, bytes]:
         return unpack_files(self._held.metadata, self._directory) if self._held else {}
 
-    def start_from(self, number: int, copy: Source) -> None:
+    @property
+    def published_at(self) -> float | None:
+        """It tells two versions of one number and the same values apart."""
+        return float(self._held.metadata[STEP_KEY]["time"]) if self._held else None
+
+    def start_from(self, number: int, published_at: str, copy: Source) -> None:
         """Hold that version with no download, if it is still published and `copy` has its very values."""
         listed = Listed(self._directory)
         if (path := listed.checkpoint(number)) is None:
             return
-        with contextlib.closing(open_alone(path)) as version:
+        with contextlib.suppress(*UNUSABLE), contextlib.closing(open_alone(path)) as version:
+            held = Held.of(number, version, listed, {})
+            if str(float(held.metadata[STEP_KEY]["time"])) != published_at:
+                return
             for update, index in self._own.targets(version):
                 fill, name = update.fill, version.names[index]
                 own = copy.named(name) if name in copy.indexes else None
@@ -67,7 +76,7 @@ class Mirror(Follower):
                 FillPlan().write([replace(fill, saved=own)], self._threads)
                 if not all(map(update.holds, update.cells(fill.saved))):
                     return
-            self._held, self.tensors = Held.of(number, version, listed, {}), self._own.into
+            self._held, self.tensors = held, self._own.into
 
     def _after_update(self, updates: list[TensorUpdate]) -> None:
         self.tensors = self._own.into

@@ -159,6 +159,7 @@ class Publisher:
                 f"Values of {sorted(copy.overflowed)[:5]} overflow their published type. Give those tensors a wider "
                 "one, with rules=."
             )
+        own |= version_metadata(number, self._keep_last)
         write = partial(self._write, copy, _Version(number, previous if is_delta else None, files, taken[0], own))
         if self._background:
             self._queue.start(write, f"version {number}")
@@ -204,7 +205,7 @@ class Publisher:
 
     def _save(self, copy: PublishedCopy, version: _Version, base: Overtaken | None) -> SaveReport:
         run, number = self._folder.runs[DELTA if base else FULL], version.number
-        metadata = version.metadata | version_metadata(number, self._keep_last)
+        metadata = dict(version.metadata)
         # They are large. A follower gets them with a full version, and when a restart may have changed them.
         if not (base and self._has_published) and (model_files := self._config_files | self._model_files):
             metadata[FILES_KEY] = pack_files(model_files)

@@ -19,8 +19,8 @@ from ..state.live import LiveSource, describe_tensor
 from ..storage import addresses
 from .mirror import Mirror
 
-# In the metadata of the weights' file.
-VERSION_KEY = "tensorstore_ckpt.published_version"
+# In the metadata of the weights' file: the version, its time, and the names of the files that came with it.
+_VERSION, _TIME, _FILES = (f"tensorstore_ckpt.published_{word}" for word in ("version", "time", "files"))
 _STAGING, _COMMAND_DONE = ".tsckpt-follow", ".tsckpt-exec"
 _LEFTOVER = re.compile(rf"\.?{re.escape(_STAGING)}.*|\..*model\.safetensors\.[0-9a-f]{{32}}\.tmp")
 
@@ -34,13 +34,15 @@ class ServedFolder:
         self._mirror = Mirror(source, "numpy")
         # The version in the folder, and whether its config has been found to fit the tensors.
         self.version: int | None = None
-        self._checked = False
+        self._checked = self._is_behind = False
+        self._published_files: set[str] = set()
         if (weights := self._weights()) is not None:
             with opened(weights) as written:
-                number = str(written.metadata().get(VERSION_KEY))
+                number, time, files = (str(written.metadata().get(key, "")) for key in (_VERSION, _TIME, _FILES))
                 if not number.isdecimal():
                     raise UsageError(f"{weights!r} was not written by `follow`, and would be lost. Name a new folder.")
-                self._mirror.start_from(int(number), written)
+                self._mirror.start_from(int(number), time, written)
+                self._published_files = set(files.split())
             self.version = self._mirror.version
         for name in filter(_LEFTOVER.fullmatch, self._store.names(self.folder)):
             self._store.discard(os.path.join(self.folder, name))
@@ -52,19 +54,23 @@ class ServedFolder:
     def update(self, timeout: float | None) -> int | None:
         """As `Follower.update`. After an error the folder has its old version, and the next call tries again."""
         mirror, before = self._mirror, self._mirror.tensors
-        if mirror.update(timeout if mirror.version == self.version else 0) is None and mirror.version == self.version:
+        self._is_behind |= mirror.update(0 if self._is_behind else timeout) is not None
+        if not self._is_behind:
             return None
         self._checked &= mirror.tensors is before
-        own, weights = read_folder(self.folder), self._weights()
-        files, metadata = own | mirror.model_files, {"format": "pt", VERSION_KEY: str(mirror.version)}
+        own, weights, published = read_folder(self.folder), self._weights(), mirror.model_files
+        names = set(published) or self._published_files
+        files = {name: data for name, data in own.items() if name not in self._published_files - names} | published
+        metadata = {"format": "pt", _VERSION: str(mirror.version), _TIME: str(mirror.published_at)}
+        metadata[_FILES] = " ".join(sorted(names))
         # safetensors has no ties, so each name gets its own copy.
         untied = {name: describe_tensor(tensor)._replace(identity=None) for name, tensor in mirror.tensors.items()}
         state = Checkpoint(LiveSource(untied), "numpy")
         if self._checked and weights is not None and files == own:
             convert(state, weights, metadata=metadata)
         else:
-            self._write_all(state, metadata | {FILES_KEY: pack_files(files)}, {n for n in own if own[n] == files[n]})
-        self.version, self._checked = mirror.version, True
+            self._write_all(state, metadata, files, own)
+        self.version, self._checked, self._is_behind, self._published_files = mirror.version, True, False, names
         return self.version
 
     def run(self, command: str) -> int:
@@ -78,11 +84,16 @@ class ServedFolder:
             self._store.put(note, state)
         return status
 
-    def _write_all(self, state: Checkpoint, metadata: dict[str, object], unchanged: set[str]) -> None:
+    def _write_all(
+        self, state: Checkpoint, metadata: dict[str, str], files: dict[str, bytes], own: dict[str, bytes]
+    ) -> None:
         """`convert` refuses weights that would not load with the config. The weights move in last."""
         staging = os.path.join(self.folder, _STAGING)
         try:
-            convert(state, staging, format="safetensors", metadata=metadata)
+            convert(state, staging, format="safetensors", metadata=metadata | {FILES_KEY: pack_files(files)})
+            for name in own.keys() - files.keys():  # It was published, and no longer is.
+                self._store.delete(os.path.join(self.folder, name))
+            unchanged = {name for name in own if own[name] == files.get(name)}
             for name in sorted(set(self._store.names(staging)) - unchanged, key=lambda n: n.endswith(".safetensors")):
                 self._store.rename(os.path.join(staging, name), os.path.join(self.folder, name))
             self._store.flush_folder(self.folder)

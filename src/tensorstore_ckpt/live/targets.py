@@ -110,7 +110,7 @@ class LiveTensors:
         except UnsupportedError as error:
             raise _in_place(name, error) from None
         for fill in fills:
-            if fill.live.dtype is not saved.dtype:
+            if fill.live.dtype is not saved.dtype and 0 not in shape:  # An empty tensor is never cast.
                 cause = f"is {fill.live.dtype.name}, but {saved.dtype.name} is published"
                 raise _misfit(name, cause, "Give it that type, or pass another dtype= to the Publisher.")
             if fill.live.shape != box_shape(fill.box):
