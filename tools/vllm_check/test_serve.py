@@ -125,7 +125,8 @@ def test_following_a_bucket(stock: Any, smollm: Path, s3: Bucket, tmp_path: Path
         for entry in s3.client().list_objects_v2(Bucket=s3.name, Prefix="live/")["Contents"]:
             s3.client().delete_object(Bucket=s3.name, Key=entry["Key"])
         publisher = tc.Publisher(f"{s3.url}/live")
-        assert publisher.publish(state := trained(state, 0)) == version
+        state = trained(state, 0)
+        assert publisher.publish(state) == version
         server.wait_for(lambda: server.log.read_text().count(f"Loaded version {version} ") == 2)
         assert before != server.answer() == stock_answer(stock, as_safetensors(state, smollm, tmp_path / "anew"))
 
