@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test lint sanitize trust spec bench gpu vllm release-check clean
+.PHONY: help demo quick test lint sanitize trust stacks spec bench gpu vllm release-check clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
@@ -11,6 +11,7 @@ help:
 	@echo "make lint      run ruff and mypy"
 	@echo "make sanitize  test the C code under ASan and UBSan"
 	@echo "make trust     run the long campaigns of kills, damage and fuzzing (ARGS='kills' runs one); needs strace"
+	@echo "make stacks    kill and resume jobs of each training stack in more setups than the tests do"
 	@echo "make spec      write the schema and the conformance files"
 	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
 	@echo "make gpu       run the tests and the benchmark that need a CUDA device"
@@ -46,7 +47,7 @@ test: $(VENV)/test.installed tools/js-reader/node_modules/.installed $(VENV)/min
 
 CORE_TESTS := $(addprefix tests/,format codecs storage containers frameworks delta reading writing)
 quick:
-	$(MAKE) test ARGS="-m 'not slow' $(CORE_TESTS) $(ARGS)"
+	$(MAKE) test ARGS="-m 'not slow and not campaign' $(CORE_TESTS) $(ARGS)"
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -68,6 +69,9 @@ sanitize: $(VENV)/test.installed
 trust: $(VENV)/trust.installed
 	@command -v strace >/dev/null || { echo "make trust needs strace on the PATH." >&2; exit 1; }
 	$(BIN)/python -m tools.trust $(ARGS)
+
+stacks:
+	$(MAKE) test ARGS="-m campaign $(ARGS)"
 
 spec: $(VENV)/test.installed
 	$(BIN)/python -m tools.spec
