@@ -94,21 +94,51 @@ def read_given_files(given: Any, storage_options: StorageOptions) -> dict[str, b
     return files
 
 
-def files_of_model(model: Any, dtype: DType | None = None) -> dict[str, bytes]:
-    """The config of a transformers model, perhaps in torch's wrappers, whose weights are stored as `dtype`."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    named = model.named_modules() if kind and is_module(model) else ()
-    model = next((module for name, module in named if isinstance(module, kind) and not bare_module_name(name)), None)
-    if model is None:
+def files_of_model(model: Any) -> dict[str, bytes]:
+    """The configs that a model's `save_pretrained` writes. For a model with a PEFT adapter, that is the adapter's."""
+    if (wrapper := _unwrapped(model, "peft.peft_model", "PeftModel")) is not None:
+        return _adapter_files(wrapper.active_peft_config, wrapper.get_base_model())
+    bare = _unwrapped(model, "transformers.modeling_utils", "PreTrainedModel")
+    if getattr(bare, "_hf_peft_config_loaded", False):  # After add_adapter or load_adapter.
+        return _adapter_files(bare.peft_config[bare.active_adapters()[0]], bare)
+    return config_files(model)
+
+
+def config_files(model: Any, dtype: DType | None = None) -> dict[str, bytes]:
+    """The config that fits the whole `state_dict` of a transformers model, whose weights are stored as `dtype`."""
+    if (model := _unwrapped(model, "transformers.modeling_utils", "PreTrainedModel")) is None:
         return {}
     config = copy.deepcopy(model.config)
-    # FSDP2 gives the model a class of its own.
-    name = next(found.__name__ for found in type(model).__mro__ if not found.__module__.startswith("torch."))
-    config.architectures, config.dtype = [name], getattr(sys.modules["torch"], dtype.name) if dtype else model.dtype
+    config.architectures = [_own_class(model).__name__]
+    config.dtype = getattr(sys.modules["torch"], dtype.name) if dtype else model.dtype
     files = {CONFIG: config.to_json_string().encode()}
     if model.can_generate():
         files[GENERATION_CONFIG] = model.generation_config.to_json_string().encode()
     return files
+
+
+def _adapter_files(config: Any, base: Any) -> dict[str, bytes]:
+    config = copy.copy(config)
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+    # The order of a set differs between processes, and all ranks must give the same bytes.
+    vars(config).update({key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)})
+    named = {"base_model_class": _own_class(base).__name__, "parent_library": _own_class(base).__module__}
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder, auto_mapping_dict=named if config.task_type is None else None)
+        return read_folder(folder)
+
+
+def _unwrapped(model: Any, module_name: str, class_name: str) -> Any:
+    """The instance of that class which `model` is, or which torch's wrappers hold. None if there is none."""
+    kind = getattr(sys.modules.get(module_name), class_name, ())
+    named = model.named_modules() if kind and is_module(model) else ()
+    return next((module for name, module in named if isinstance(module, kind) and not bare_module_name(name)), None)
+
+
+def _own_class(model: Any) -> type:
+    """FSDP2 gives a model a class of its own."""
+    return next((kind for kind in type(model).__mro__[:-1] if not kind.__module__.startswith("torch.")), type(model))
 
 
 def pack_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import BaseMismatchError, CorruptError, NotFoundError, UnsupportedError, UsageError, warn
-from ..foreign.model_files import FILES_KEY, files_of_model, pack_files, read_given_files
+from ..foreign.model_files import FILES_KEY, config_files, pack_files, read_given_files
 from ..forks import Process
 from ..format.dtypes import cast_target
 from ..format.limits import MAX_CHAIN
@@ -153,7 +153,7 @@ class Publisher:
         able, using = zip(*self._group.from_all(take), strict=True)
         is_delta = all(able) and any(using)
         if not (is_delta and self._has_published):  # Other shapes come with another config.
-            self._config_files = files_of_model(state, self._dtype)
+            self._config_files = config_files(state, self._dtype)
         if copy.overflowed:
             warnings.append(
                 f"Values of {sorted(copy.overflowed)[:5]} overflow their published type. Give those tensors a wider "
