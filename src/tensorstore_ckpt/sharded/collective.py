@@ -105,12 +105,20 @@ def agree_on_load(ranks: Sequence[Prepared]) -> set[bytes]:
     return set().union(*distinct) - frozenset.intersection(*distinct)
 
 
+class ReadWith(NamedTuple):
+    """In place of a template, for a caller that must see what was saved before it knows what to read."""
+
+    read: Callable[[Source], Any]
+
+
 def load_sharded(
     template: Any, path: Any, group: Group, *, strict: bool = True, threads: int | None = None, **open_options: Any
 ) -> Any:
     """Fill `template` in place from anything that `open` reads, and return it. A misfit on any rank changes none."""
 
     def prepare(source: Source) -> _Read:
+        if isinstance(template, ReadWith):
+            return set(), lambda claimed: template.read(source)
         fill = TreeFill(template, source, strict, group.size)
         return fill.claims, partial(fill.run, threads)
 
