@@ -8,16 +8,19 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from ..errors import UnsupportedError
+from .pytrees import Pytree, pytree_of
 
 Keys: TypeAlias = tuple[Any, ...]
 Children: TypeAlias = list[tuple[Any, Any]]
 IsLeaf: TypeAlias = Callable[[Any], object] | None
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
+_DATA = (*_SCALARS, complex, bytes, bytearray, set, frozenset, PurePath)
 
 
 @dataclasses.dataclass(slots=True)
@@ -79,6 +82,9 @@ def children(value: Any) -> Children | None:
     if type(value) in _SCALARS or isinstance(value, TensorRef):
         return None
     if isinstance(value, Mapping):
+        if not isinstance(value, dict) and (pytree := _pytree_with_keys(value, value)):
+            inner = dict(pytree.items)  # Flax wraps the dicts that it hands out, which makes them another tree.
+            return [(key, inner[key]) for key in value]
         return list(value.items())
     if is_named_tuple(value):
         return list(zip(value._fields, value, strict=True))
@@ -86,11 +92,35 @@ def children(value: Any) -> Children | None:
         return list(enumerate(value))
     if is_namespace(value):
         return list(vars(value).items())
-    if is_dataclass_instance(value):
-        # Flax marks the fields that hold code rather than state.
-        fields = [field for field in dataclasses.fields(value) if field.metadata.get("pytree_node", True)]
-        return [(field.name, getattr(value, field.name)) for field in fields]
-    return None
+    if pytree := _as_jax_has_it(value):
+        return pytree.items
+    return _fields(value) if is_dataclass_instance(value) else None
+
+
+def _fields(record: Any) -> Children:
+    # Flax marks the fields that hold code rather than state.
+    fields = [field for field in dataclasses.fields(record) if field.metadata.get("pytree_node", True)]
+    return [(field.name, getattr(record, field.name)) for field in fields]
+
+
+def _pytree_with_keys(value: Any, keys: Iterable[Any]) -> Pytree | None:
+    """Of a container that JAX sees as we do."""
+    pytree = pytree_of(value)
+    if pytree is None or dict(pytree.items).keys() != set(keys):
+        return None
+    return pytree if all(child is value[key] or type(child) is dict for key, child in pytree.items) else None
+
+
+def _as_jax_has_it(value: Any) -> Pytree | None:
+    """A dataclass goes by its fields, unless a static one is no data or JAX knows of attributes beside them."""
+    pytree = pytree_of(value)
+    if pytree is None or not is_dataclass_instance(value):
+        return pytree
+    fields, dynamic = dict(_fields(value)), {id(child) for _, child in pytree.items}
+    static = [child for child in fields.values() if id(child) not in dynamic]
+    is_data = all(isinstance(leaf, _DATA) or isinstance(getattr(leaf, "shape", 0), tuple) for _, leaf in leaves(static))
+    beside = vars(value).keys() - fields.keys() if hasattr(value, "__dict__") else ()
+    return None if is_data and not any(key in beside for key, _ in pytree.items) else pytree
 
 
 def rebuild(branch: Any, items: Children) -> Any:
@@ -103,10 +133,13 @@ def rebuild(branch: Any, items: Children) -> Any:
         for key, value in items:
             rebuilt[key] = value
         return rebuilt
-    if isinstance(branch, Mapping):
-        return type(branch)(dict(items))  # type: ignore[call-arg]
     if is_named_tuple(branch):
         return branch._make(value for _, value in items)
+    is_own_container = type(branch) not in (list, tuple) and isinstance(branch, Mapping | list | tuple)
+    if is_own_container and (pytree := _pytree_with_keys(branch, dict(items))):
+        return pytree.with_items(items)  # Its constructor may want more, which JAX has kept.
+    if isinstance(branch, Mapping):
+        return type(branch)(dict(items))  # type: ignore[call-arg]
     if isinstance(branch, list | tuple):
         return type(branch)([value for _, value in items])
     if is_namespace(branch):  # Its keys may be any, even "__class__".
@@ -114,6 +147,8 @@ def rebuild(branch: Any, items: Children) -> Any:
         rebuilt = kind.__new__(kind)
         vars(rebuilt).update(items)
         return rebuilt
+    if pytree := _as_jax_has_it(branch):
+        return pytree.with_items(items)
     rebuilt = copy.copy(branch)
     for name, value in items:
         object.__setattr__(rebuilt, name, value)

@@ -68,7 +68,12 @@ def load(
         if like is not None:
             # For each leaf in turn, the request that fills it.
             requests: list[int] = []
-            restore(like, tree, lambda keys, ref, template: requests.append(loading.add(ref.index, template, keys)))
+            restore(
+                like,
+                tree,
+                lambda keys, ref, template: requests.append(loading.add(ref.index, template, keys)),
+                build=lambda branch, items: None,  # The caller's classes may check what they are given.
+            )
             in_turn = map(loading.read(threads, progress).__getitem__, requests)
             return restore(like, tree, lambda keys, ref, template: next(in_turn))
         indexes = ref_indexes(tree)

@@ -12,9 +12,10 @@ from ..frameworks.registry import framework_of
 
 # Given the keys, the saved tensor and the template's leaf (or None), returns what stands there in the result.
 Leaf: TypeAlias = Callable[[Keys, TensorRef, Any], Any]
+Build: TypeAlias = Callable[[Any, Children], Any]
 
 
-def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = ()) -> Any:
+def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build = rebuild) -> Any:
     """Where the template has None or an empty dict or list, or lacks a key of a dict, the saved value is taken."""
     if hasattr(type(template), "named_parameters"):
         raise UsageError(f"{location('like', keys)} is a module, which would stay as it is. Use load_into or restore.")
@@ -33,10 +34,12 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = ()) -> Any:
     if found is None:
         what = "a tensor" if isinstance(saved, TensorRef) else repr(saved)
         raise _mismatch(keys, f"is a {type(template).__name__}, but {what} was saved there")
-    return rebuild(template, _restore_children(template, wanted, found, saved, leaf, keys))
+    pairs = _paired(template, wanted, found, saved, keys)
+    return build(template, [(key, restore(ours, theirs, leaf, (*keys, key), build)) for key, (ours, theirs) in pairs])
 
 
-def _restore_children(template: Any, wanted: Children, found: Children, saved: Any, leaf: Leaf, keys: Keys) -> Children:
+def _paired(template: Any, wanted: Children, found: Children, saved: Any, keys: Keys) -> Children:
+    """For each key, the template's child and the saved one."""
     if type(saved) in (list, tuple) and isinstance(template, list | tuple):
         if len(wanted) != len(found):
             raise _mismatch(keys, f"has {len(wanted)} items, but {len(found)} were saved")
@@ -49,7 +52,7 @@ def _restore_children(template: Any, wanted: Children, found: Children, saved: A
     extra = [key for key in values if key not in templates]
     if extra and not isinstance(template, Mapping):
         raise _mismatch(keys, f"has no place for the saved {extra}")
-    return [(key, restore(templates.get(key), values[key], leaf, (*keys, key))) for key in (*templates, *extra)]
+    return [(key, (templates.get(key), values[key])) for key in (*templates, *extra)]
 
 
 def _member(kind: type[enum.Enum], value: Any, keys: Keys) -> enum.Enum:
