@@ -24,15 +24,15 @@ def assert_loads_as(folder, model):
     assert_same(dict(loaded.state_dict()), dict(model.state_dict()))
 
 
-def test_a_trainers_step_needs_its_prefix(tmp_path, format):
+def test_a_trainers_step_gives_its_model(tmp_path, format):
     trainer = make_trainer(tmp_path / "run", max_steps=1)
     trainer.train()
     step, out = tc.CheckpointManager(tmp_path / "run", readonly=True).path(1), tmp_path / "out"
     with pytest.raises(tc.CheckpointError, match="prefix="):
-        tc.convert(step, f"{out}/", format=format)
+        tc.convert(step, f"{out}/", format=format, prefix="")
     assert not out.exists()
     random_state = torch.get_rng_state()
-    tc.convert(step, f"{out}/", format=format, prefix="model")
+    tc.convert(step, f"{out}/", format=format)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert_loads_as(out, trainer.model)
 

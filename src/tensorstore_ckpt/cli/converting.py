@@ -56,7 +56,7 @@ def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
 @options.prefix
 @options.select
 @click.option("--skip-damaged", is_flag=True, help="Rescue the whole tensors, and name those that are left out.")
-@click.option("--lora", metavar="PATH", help="Merge this PEFT adapter into the source.")
+@click.option("--lora", metavar="PATH", help="Merge this PEFT adapter, or step or run of one, into the source.")
 @_rule_options
 @options.threads
 @options.as_json

@@ -8,7 +8,8 @@ import time
 import click
 
 from ..errors import BaseMismatchError, CorruptError, MissingFileError, NotFoundError, StorageError
-from ..live.folder import DELTA, FULL, KINDS, PUBLISHED_KEY, PublishedFolder
+from ..format.step_names import DELTA, FULL, KINDS, PUBLISHED_KEY
+from ..live.folder import PublishedFolder
 from ..run.names import run_directory
 from .options import FAILURE
 from .output import counted, print_json, print_table, say, size

@@ -6,7 +6,10 @@ import sys
 
 import click
 
-SOURCES = "a file in any format, a model's folder, hf://owner/model, or an address in a bucket or on a server"
+SOURCES = (
+    "a file in any format, a model's folder, a run's folder (for its latest step), hf://owner/model, "
+    "or an address in a bucket or on a server"
+)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 prefix = click.option("--prefix", help="Only this subtree, with the prefix cut off its names.")

@@ -83,7 +83,7 @@ def download_model_files(weights: Download) -> dict[str, bytes]:
         warnings.warn(message, CheckpointWarning, stacklevel=2)
         return read_folder(os.path.dirname(weights.path))
     with restating(partial(_restated, weights.pinned)):
-        return read_files([hf_hub_download(repo, name, revision=commit) for name in names])
+        return read_files({name: hf_hub_download(repo, name, revision=commit) for name in names})
 
 
 def list_files(address: str) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged, suggestion
+from ..errors import CorruptError, MissingFileError, UnsupportedError, UsageError, damaged, suggestion, warn
 from ..format.dtypes import DType
 from ..state.matching import bare_module_name
 from ..state.modules import is_module
@@ -40,39 +40,64 @@ _PATTERNS = (
 _USUAL_NAMES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
+# The only subfolders: that of named chat templates, and a processor's for each tokenizer but the first.
+_TEMPLATES, _FURTHER_TOKENIZER = "additional_chat_templates", re.compile(r"[A-Za-z0-9_]{1,100}_tokenizer")
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 _MOST_BYTES = 256 << 20
 
 
-def is_model_file(name: object) -> bool:
+def is_model_file(path: object) -> bool:
+    """`path` is relative to the model's folder."""
+    if not isinstance(path, str):
+        return False
+    folder, slash, name = path.rpartition("/")
     return (
-        isinstance(name, str)
+        (not slash or _is_model_subfolder(folder))
         and _SAFE_NAME.fullmatch(name) is not None
         and not name.endswith(".index.json")
-        and any(fnmatchcase(name, pattern) for pattern in _PATTERNS)
+        and any(fnmatchcase(name, pattern) for pattern in (("*.jinja",) if folder == _TEMPLATES else _PATTERNS))
     )
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Of a model's files, all but its own configs and those of its processors."""
+    return name.endswith("tokenizer_config.json") or not fnmatchcase(name, "*config*.json")
+
+
+def _is_model_subfolder(name: str) -> bool:
+    return name == _TEMPLATES or _FURTHER_TOKENIZER.fullmatch(name) is not None
+
+
+def is_adapter(files: Collection[str], tensors: Iterable[str]) -> bool:
+    """Whether tensors with these names are a PEFT adapter's. A folder may have both configs."""
+    return ADAPTER_CONFIG in files and (CONFIG not in files or all(name.startswith("base_model.") for name in tensors))
 
 
 def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.lstrip("_").startswith(_KERNEL_CHOICES)}
 
 
-def read_files(paths: Iterable[str]) -> dict[str, bytes]:
+def read_files(paths: Mapping[str, str]) -> dict[str, bytes]:
+    """`paths` says where the file of each name lies."""
     files = {}
-    for path in paths:
+    for name, path in paths.items():
         file = addresses.open_file(path)
         if file.head().startswith(LFS_POINTER):
             raise unreadable(file)
         if file.size > _MOST_BYTES:
             raise UnsupportedError(f"{path!r} is too large for a config or tokenizer file. Name the weights' file.")
-        files[addresses.store_for(path).split(path)[1]] = file.read(0, file.size).tobytes()
+        files[name] = file.read(0, file.size).tobytes()
     return files
 
 
 def read_folder(folder: str) -> dict[str, bytes]:
-    names = addresses.store_for(folder).names(folder, guesses=_USUAL_NAMES)
-    paths = [addresses.join(folder, name) for name in names if is_model_file(name)]
-    return read_files(path for path in paths if not os.path.isdir(path))
+    store = addresses.store_for(folder)
+    names = store.names(folder, guesses=_USUAL_NAMES)
+    for inner in list(filter(_is_model_subfolder, names)):
+        if store.is_folder(path := store.join(folder, inner)):
+            names += [f"{inner}/{name}" for name in store.names(path)]
+    paths = {name: store.join(folder, *name.split("/")) for name in names if is_model_file(name)}
+    return read_files({name: path for name, path in paths.items() if not os.path.isdir(path)})
 
 
 def read_given_files(given: Any, storage_options: StorageOptions) -> dict[str, bytes]:
@@ -87,6 +112,10 @@ def read_given_files(given: Any, storage_options: StorageOptions) -> dict[str, b
             with tempfile.TemporaryDirectory() as folder:
                 each.save_pretrained(folder)
                 files |= read_folder(folder)
+                written = addresses.store_for(folder).walk(folder)
+            if others := sorted(name for name in written if name not in files and not name.endswith("/")):
+                kind = type(each).__name__
+                warn([f"Checkpoints leave out {others} of the {kind}. Save those with its save_pretrained."], 2)
         else:
             raise UsageError(
                 f"model_files takes a folder, a tokenizer, a processor or a config, not a {type(each).__name__}."

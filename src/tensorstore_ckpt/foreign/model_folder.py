@@ -17,10 +17,8 @@ from ..storage.local import system
 from ..storage.local.commit import TemporaryFolder
 from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
-from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, read_weight_map, without_kernels
+from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, is_adapter, read_weight_map, without_kernels
 from .unreadable import listed
-
-_PEFT_PREFIX = "base_model."
 
 
 def split_into_model_shards(entries: list[Entry], max_shard_size: int | None, keep_ties: bool) -> list[list[Entry]]:
@@ -47,7 +45,12 @@ def _check_replaceable(label: str, weights_name: str, written: Collection[str], 
     replaceable = {weights_name, *written}
     with contextlib.suppress(CheckpointError):  # With no readable index, no file is known to be an earlier shard.
         replaceable |= {index, *read_weight_map(LocalFile(os.path.join(path, index))).values()}
-    for name in sorted(os.listdir(path)):
+    subfolders = {name.rpartition("/")[0] for name in written} - {""}
+    names = set(os.listdir(path))
+    for inner in names & subfolders:
+        if os.path.isdir(os.path.join(path, inner)):
+            names = names - {inner} | {f"{inner}/{name}" for name in os.listdir(os.path.join(path, inner))}
+    for name in sorted(names):
         if name not in replaceable or os.path.isdir(os.path.join(path, name)):
             raise UsageError(
                 f"Cannot replace {label!r}: it holds {name!r}, which is no part of this export. "
@@ -90,7 +93,7 @@ def _loadable_name(job: ExportJob, usual_name: str, files: Mapping[str, bytes], 
         return usual_name
     names, suffix = [entry.name for entry in job.entries], os.path.splitext(usual_name)[1]
     _check_names(job, names)
-    if ADAPTER_CONFIG in files and (CONFIG not in files or all(name.startswith(_PEFT_PREFIX) for name in names)):
+    if is_adapter(files, names):
         if shards > 1:
             raise _refusal(job, "PEFT reads no shards", "Leave out max_shard_size")
         return f"adapter_model{suffix}"

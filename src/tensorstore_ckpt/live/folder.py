@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CorruptError, NotFoundError, ReplacedError, UnsupportedError, UsageError
 from ..format.manifest import STEP_KEY
+from ..format.step_names import DELTA, FULL, KINDS, PUBLISHED_KEY
 from ..run.cleanup import leftovers, remove_leftovers
 from ..run.folder import RunFolder
 from ..run.history import History
@@ -19,9 +20,6 @@ from ..storage.addresses import store_for
 from ..storage.store import Version
 from ..storage.urls import StorageOptions
 
-FULL, DELTA = KINDS = "full", "delta"
-# In the metadata of each version: the version of the folder's layout, and how many versions the publisher keeps.
-PUBLISHED_KEY = "tensorstore_ckpt.published"
 LAYOUT_VERSION = 1
 
 

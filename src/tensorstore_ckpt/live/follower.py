@@ -25,6 +25,7 @@ from ..errors import (
 )
 from ..foreign.model_files import FILES_KEY
 from ..format.manifest import STEP_KEY
+from ..format.step_names import DELTA, FULL, KINDS, PUBLISHED_KEY
 from ..parallel import thread_count
 from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, base_reference
@@ -36,7 +37,7 @@ from ..state.modules import is_module, refresh
 from ..storage.addresses import store_for
 from ..storage.store import Version
 from ..storage.urls import StorageOptions
-from .folder import DELTA, FULL, KINDS, PUBLISHED_KEY, Listed, check_published
+from .folder import Listed, check_published
 from .routes import Fingerprints, NoRoute, device_checksums, follow_deltas, outline, read_version
 from .targets import LiveTensors
 

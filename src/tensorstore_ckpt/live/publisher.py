@@ -13,6 +13,7 @@ from ..foreign.model_files import FILES_KEY, config_files, pack_files, read_give
 from ..forks import Process
 from ..format.dtypes import cast_target
 from ..format.limits import MAX_CHAIN
+from ..format.step_names import DELTA, FULL
 from ..lossy.rules import Rule, RuleList
 from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.checkpoint import opened
@@ -27,7 +28,7 @@ from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
 from ..writing.pending import SaveQueue
 from ..writing.session import for_many_saves
-from .folder import DELTA, FULL, Previous, PublishedFolder, version_metadata
+from .folder import Previous, PublishedFolder, version_metadata
 from .published_copy import Overtaken, PublishedCopy
 from .version_files import Pieces, SingleFile
 

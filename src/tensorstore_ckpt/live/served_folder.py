@@ -94,7 +94,9 @@ class ServedFolder:
             for name in own.keys() - files.keys():  # It was published, and no longer is.
                 self._store.delete(os.path.join(self.folder, name))
             unchanged = {name for name in own if own[name] == files.get(name)}
-            for name in sorted(set(self._store.names(staging)) - unchanged, key=lambda n: n.endswith(".safetensors")):
+            written = {name for name in self._store.walk(staging) if not name.endswith("/")}
+            for name in sorted(written - unchanged, key=lambda n: n.endswith(".safetensors")):
+                self._store.make_folders(os.path.dirname(os.path.join(self.folder, name)))
                 self._store.rename(os.path.join(staging, name), os.path.join(self.folder, name))
             self._store.flush_folder(self.folder)
         finally:

@@ -12,9 +12,10 @@ from ..arrays.source import Source, lazy_tree
 from ..errors import UnsupportedError, UsageError, check_options, storage_errors, suggestion, warn
 from ..foreign.export import ExportJob
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN, Format
-from ..foreign.model_files import FILES_KEY, pack_files, unpack_files
+from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, FILES_KEY, pack_files, unpack_files
 from ..foreign.source import ForeignSource
 from ..format.manifest import STEP_KEY
+from ..format.step_names import PUBLISHED_KEY, parse_step_name
 from ..format.tree_json import encode_metadata
 from ..frameworks.base import Recipe
 from ..lossy.rules import RuleList, Rules, integer
@@ -24,7 +25,7 @@ from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, opened
 from ..reading.engine import Request, read_tensors
 from ..reading.load import with_rules
-from ..reading.views import narrowed
+from ..reading.views import model_part, narrowed
 from ..storage import addresses
 from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
@@ -62,7 +63,7 @@ def convert(
     The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
     "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
     What a format cannot hold is refused, or changed with a warning. A warning also names the files of a folder that
-    the copy leaves out.
+    the copy leaves out. Of a training state that keeps a config, a model's folder gets the "model" alone.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
     rule sets them. `prefix` and `select` pick a part, as in `load`. A delta becomes a full checkpoint, or with `base`
@@ -80,13 +81,17 @@ def convert(
     with opened(source, storage_options=storage_options) as shown:
         reshaping = (prefix, select, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
+            _refuse_own_run(shown, addresses.resolve(target))
             needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
             in_place = protect_source(shown, addresses.resolve(target), destination is None, needed)
-        part = narrowed(shown, prefix, select)
+        part, own_files = narrowed(shown, prefix, select), FILES_KEY not in (metadata or {})
+        metadata = kept_metadata(shown, metadata)
+        has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
+        if prefix is None and has_config and destination is not None and destination.is_folder:
+            part = model_part(part)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
-        is_whole_copy = part.names == shown.whole.names and FILES_KEY not in (metadata or {})
-        metadata = kept_metadata(shown, metadata)
+        is_whole_copy = part.names == shown.whole.names and own_files
         if in_place:
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in shown.metadata():  # Without it the step would drop out of its run.
@@ -142,10 +147,19 @@ def kept_metadata(source: Source, replacement: Mapping[Any, Any] | None = None) 
     metadata = dict(source.metadata() if replacement is None else replacement)
     if FILES_KEY not in metadata:
         read = source.whole.read_model_files if isinstance(source.whole, ForeignSource) else None
-        metadata[FILES_KEY] = pack_files(read()) if read else source.metadata().get(FILES_KEY)
+        metadata[FILES_KEY] = pack_files(read()) if read else _stored_files(source.whole)
     if not metadata[FILES_KEY]:
         del metadata[FILES_KEY]
     return metadata
+
+
+def _stored_files(source: Source) -> Any:
+    """A published delta has those of the last version that brought any."""
+    metadata = source.metadata()
+    while FILES_KEY not in metadata and PUBLISHED_KEY in metadata and source.base is not None:
+        source = source.base
+        metadata = source.metadata()
+    return metadata.get(FILES_KEY)
 
 
 def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
@@ -194,6 +208,15 @@ def _export(
                 format.module.write(job)
         report = SaveReport(None, len(job.entries), job.raw_bytes, job.stored_bytes, time.perf_counter() - start)
         return replace(report, losses=source.losses) if isinstance(source, LossySource) else report
+
+
+def _refuse_own_run(source: Source, target: str) -> None:
+    """In a bucket nothing else would stop a file of the folder's name, which would hide the run."""
+    address = source.address
+    if address and STEP_KEY in source.metadata():
+        folder, name = addresses.store_for(address).split(address)
+        if parse_step_name(name) and folder == addresses.real(target):
+            raise UsageError(f"Cannot convert to {target!r}: it is the folder of the run. Choose another name.")
 
 
 def _refuse_idle_excludes(part: Source, rules: RuleList) -> None:

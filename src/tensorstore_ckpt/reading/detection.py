@@ -36,6 +36,7 @@ from ..storage import addresses
 from ..storage.files import File, MemoryFile
 from ..storage.local.files import LocalFile
 from ..storage.urls import Url
+from .latest_step import open_latest
 from .sharded_source import ShardedSource
 from .stored_source import StoredSource
 
@@ -73,6 +74,8 @@ def open_location(location: Location) -> tuple[Source, str | bytes]:
         assert source.address is not None
         return source, source.address
     source = _open_path(path, path)
+    if source.address is not None:  # A step, which its run's folder stands for only until the next save.
+        return source, source.address
     folder, name = os.path.split(path)
     linked = os.path.join(os.path.realpath(folder), name)
     # A link such as "latest" moves on, so it is resolved; but the shards of an index lie beside its link.
@@ -86,7 +89,8 @@ def _open_url(url: Url) -> Source:
         with contextlib.suppress(MissingFileError):
             source = _open_file(addresses.open_file(url), url)
     source = source or _open_directory(url)
-    source.address = Url(url.rstrip("/") + "/" * url.endswith("/"), url.options, url.user, url.query)
+    if source.address is None:
+        source.address = Url(url.rstrip("/") + "/" * url.endswith("/"), url.options, url.user, url.query)
     return source
 
 
@@ -182,8 +186,10 @@ def _open_directory(path: str) -> Source:
         return found
     weights = model_index.pick_weights(path, names)
     if weights is None:
+        if latest := open_latest(path, names, lambda step: open_location(step)[0]):
+            return latest
         raise UnsupportedError(
-            f"{path!r} is a folder with no checkpoint, Zarr group or model weights. Name a file in it."
+            f"{path!r} is a folder with no checkpoint, run, Zarr group or model weights. Name a file in it."
         )
     weights = addresses.join(path, weights)
     source = _open_file(addresses.open_file(weights), weights)

@@ -32,6 +32,14 @@ def narrowed(source: Source, prefix: str | None, select: str | Iterable[str] | N
     return SourceView(source, _narrow(source.tree(), source.label, prefix, select))
 
 
+def model_part(source: Source) -> Source:
+    """The model of a training state, or else the source itself."""
+    tree = source.tree()
+    if isinstance(tree, Mapping) and isinstance(model := tree.get("model"), Mapping) and any(tensor_refs(model)):
+        return narrowed(source, "model/")
+    return source
+
+
 def _narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str] | None) -> Any:
     if prefix is not None and not isinstance(prefix, str):
         raise UsageError(f"prefix must be a string such as 'model', not {prefix!r}.")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..errors import UnsupportedError, UsageError
+from ..format.step_names import PREFIX, parse_step_name, step_name
 from ..storage import addresses
 from ..storage.addresses import store_for
 from ..storage.urls import StorageOptions
 
-# Short enough that a temporary name, which is cut, still shows the whole step.
-_PREFIX = r"\w[\w.-]{0,31}"
-_STEP = re.compile(rf"({_PREFIX})-(\d{{8,}})\.tsckpt")
-_HISTORY = re.compile(rf"({_PREFIX})\.history(?:\.(\d{{8}})-[0-9a-f]{{8}})?\.jsonl")
+_HISTORY = re.compile(rf"({PREFIX})\.history(?:\.(\d{{8}})-[0-9a-f]{{8}})?\.jsonl")
 _ASIDE = re.compile(r"(.+)\.damaged(-\d+)?")
 _TEMPORARY = re.compile(r"\.(.+-\d{8,})\.[tsckp]*\.[0-9a-f]{32}\.tmp")
 
@@ -31,18 +29,19 @@ def run_directory(directory: object, storage_options: StorageOptions = None) -> 
     return path
 
 
-def prefixes_among(names: Iterable[str]) -> set[str]:
-    return {found[1] for name in names if (found := _STEP.fullmatch(name) or _HISTORY.fullmatch(name))}
+def prefixes_among(names: Collection[str]) -> set[str]:
+    of_steps = {step[0] for step in map(parse_step_name, names) if step}
+    return of_steps | {found[1] for found in map(_HISTORY.fullmatch, names) if found}
 
 
 class Names:
     def __init__(self, directory: str, prefix: str) -> None:
-        if not isinstance(prefix, str) or not re.fullmatch(_PREFIX, prefix):
+        if not isinstance(prefix, str) or not re.fullmatch(PREFIX, prefix):
             raise UsageError(f"prefix must be 1 to 32 letters, digits, '_', '.' or '-', not {prefix!r}.")
         self.directory, self.prefix, self.store = directory, prefix, store_for(directory)
 
     def name(self, step: int) -> str:
-        return f"{self.prefix}-{step:08d}.tsckpt"
+        return step_name(self.prefix, step)
 
     def at(self, name: str) -> str:
         return self.store.join(self.directory, name)
@@ -51,8 +50,8 @@ class Names:
         return self.at(self.name(step))
 
     def step_of(self, name: str) -> int | None:
-        found = _STEP.fullmatch(name)
-        return int(found[2]) if found and self.name(int(found[2])) == name else None
+        found = parse_step_name(name)
+        return found[1] if found and found[0] == self.prefix else None
 
     def step_set_aside(self, name: str) -> int | None:
         found = _ASIDE.fullmatch(name)

@@ -5,26 +5,38 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Mapping
-from functools import reduce
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import transformers
 
 from ...arrays.source import Source, flattened
-from ...errors import CheckpointWarning, UnsupportedError, UsageError, damaged
-from ...foreign.model_files import FILES_KEY, files_of_model, pack_files, unpack_files, without_kernels
+from ...errors import CheckpointWarning, MissingFileError, NotFoundError, UnsupportedError, UsageError, damaged
+from ...foreign.model_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    FILES_KEY,
+    GENERATION_CONFIG,
+    files_of_model,
+    is_adapter,
+    pack_files,
+    unpack_files,
+    without_kernels,
+)
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
 from ...operations.convert import kept_metadata
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
-from ...reading.views import narrowed
+from ...reading.views import model_part, narrowed
 from ...state.fit import FitReport, compare
+from ...state.modules import is_module
 from ...storage.urls import StorageOptions
+from .adapter import Adapter, on_disk_or_hub
 
-_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _OWN_OPTIONS = ("state_dict", "ignore_mismatched_sizes", "output_loading_info", "trust_remote_code", "torch_dtype")
 # transformers chooses files by these. Here it reads none, and would pass over them.
 _FILE_OPTIONS = ("revision", "subfolder", "variant", "gguf_file", "adapter_kwargs", "adapter_name")
@@ -37,6 +49,7 @@ def from_pretrained(
     *,
     prefix: str | None = None,
     base: Any = None,
+    base_model: Any = None,
     mmap: bool = False,
     dtype: Any = None,
     storage_options: StorageOptions = None,
@@ -47,6 +60,9 @@ def from_pretrained(
     `model_class` is an Auto class or a concrete one, by default the one that the config names. `config` is a config,
     or the folder or Hub name of one, by default the one that the checkpoint keeps. `prefix` defaults to "model" in a
     training state. `dtype` defaults to the type that holds every weight exactly. `options` go to transformers.
+
+    A PEFT adapter gives a `PeftModel`, and the other arguments then describe its base. `base_model` is a model, a Hub
+    name or any source, by default the one that the adapter names.
     """
     for name in options.keys() & _OWN_OPTIONS:
         raise UsageError(f"from_pretrained takes no {name}. Leave it out.")
@@ -55,20 +71,60 @@ def from_pretrained(
             f"from_pretrained takes no {name}. Name the weights in the path, as in 'hf://org/model@revision/file'."
         )
     target = cast_target(dtype)
+    build = partial(_model, mmap=mmap, dtype=target and getattr(torch, target.name), options=options)
     with opened(path, base, storage_options=storage_options) as whole:
-        label = whole.label
+        label, part = whole.label, _model_part(whole, prefix)
         files = unpack_files(kept_metadata(whole), label)
-        config = _saved_config(files, model_class, label) if config is None else _given_config(config)
-        if getattr(config, "quantization_config", None):
-            raise UnsupportedError(
-                f"The config of {label!r} has a quantization_config, whose weights cannot be checked. Convert the "
-                "checkpoint to a safetensors folder, and load that with transformers."
-            )
-        model_class, config = _concrete_class(model_class, config)
-        if _GENERATION_CONFIG in files and "generation_config" not in options:
-            options["generation_config"] = _built(transformers.GenerationConfig, files, _GENERATION_CONFIG, label)
-        weights, saved_names = _weights(whole, prefix, mmap), whole.names
-    options["dtype"] = _exact_type(weights) if target is None else getattr(torch, target.name)
+        # With a config, whole weights load even from a folder in which an adapter's config has been left.
+        if not is_adapter([*files, *([] if config is None else [CONFIG])], part.names):
+            if base_model is not None:
+                raise UsageError(f"{label!r} is no PEFT adapter. Leave base_model out.")
+            return build(part, files, model_class, config)
+        adapter = Adapter(_parsed(files, ADAPTER_CONFIG, label), _weights(part, mmap=False), label)
+    if is_module(base_model):
+        if options or mmap or any(given is not None for given in (model_class, config, dtype)):
+            raise UsageError("base_model is built already. Leave out the class, the config and the other options.")
+        return adapter.put_on(base_model)
+    location = adapter.base_location() if base_model is None else on_disk_or_hub(base_model)
+    with ExitStack() as sources:
+        try:
+            whole = sources.enter_context(opened(location, storage_options=storage_options))
+        except NotFoundError as error:
+            raise MissingFileError(
+                f"Cannot find the base of the adapter {label!r}. Pass base_model=. {error}"
+            ) from None
+        files = unpack_files(kept_metadata(whole), whole.label)
+        base_model = build(_model_part(whole, None), files, model_class, config, adapter)
+    return adapter.put_on(base_model)
+
+
+def _model(
+    part: Source,
+    files: Mapping[str, bytes],
+    model_class: Any,
+    config: Any,
+    adapter: Adapter | None = None,
+    *,
+    mmap: bool,
+    dtype: Any,
+    options: dict[str, Any],
+) -> Any:
+    """With `adapter` it is the base of that, and may lack what the adapter replaces."""
+    label, replaced = part.label, adapter.replacements if adapter else {}
+    config = _saved_config(files, model_class, label) if config is None else _given_config(config)
+    if getattr(config, "quantization_config", None):
+        remedy = "Convert the checkpoint to a safetensors folder, and load that with transformers."
+        raise UnsupportedError(
+            f"The config of {label!r} has a quantization_config, whose weights cannot be checked. "
+            + ("Load it with transformers, and pass that as base_model=." if adapter else remedy)
+        )
+    if adapter and model_class is None:
+        model_class = adapter.base_class(config)
+    model_class, config = _concrete_class(model_class, config)
+    if GENERATION_CONFIG in files and "generation_config" not in options:
+        options["generation_config"] = _built(transformers.GenerationConfig, files, GENERATION_CONFIG, label)
+    weights = _weights(part, mmap)
+    options["dtype"] = dtype or _exact_type([*weights.values(), *replaced.values()])
     shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
     # transformers fills what is missing or misshapen with random values, and tells only those who ask.
     options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
@@ -83,16 +139,17 @@ def from_pretrained(
         ) from error
     unexpected = tuple(sorted(found["unexpected_keys"]))
     misshapen = {name: (tuple(ours), tuple(saved)) for name, saved, ours in sorted(found["mismatched_keys"])}
-    if found["missing_keys"] or misshapen:
-        better_prefix = compare(dict.fromkeys(model.state_dict()), shapes, all_saved=saved_names).suggested_prefix
-        report = FitReport(tuple(sorted(found["missing_keys"])), unexpected, misshapen, better_prefix)
+    missing = tuple(sorted(name for name in found["missing_keys"] if name not in replaced))
+    if missing or misshapen:
+        better_prefix = compare(dict.fromkeys(model.state_dict()), shapes, all_saved=part.whole.names).suggested_prefix
+        report = FitReport(missing, unexpected, misshapen, better_prefix)
         raise UsageError(
             f"{label!r} does not fit a {model_class.__name__}. Check the class, the config and prefix=. To start some "
             f"weights afresh, build the model and use load_into(strict=False).\n{report}"
         )
-    if unexpected:
+    if unexpected and not adapter:  # An adapter for another task has no use for the head of its base.
         message = f"A {model_class.__name__} leaves out tensors of {label!r}. {FitReport(unexpected=unexpected)}"
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
     return model
 
 
@@ -102,12 +159,12 @@ def config_metadata(model: Any) -> dict[str, Any]:
     return {FILES_KEY: pack_files(files)} if files else {}
 
 
-def _weights(whole: Source, prefix: str | None, mmap: bool) -> dict[str, Any]:
-    tree = whole.tree()
-    if prefix is None and not whole.renamed and isinstance(tree, Mapping) and isinstance(tree.get("model"), Mapping):
-        prefix = "model"
-    flat = flattened(narrowed(whole, prefix))
-    weights: dict[str, Any] = load(Checkpoint(flat, "torch", owner=False), "torch", mmap=mmap)
+def _model_part(whole: Source, prefix: str | None) -> Source:
+    return model_part(whole) if prefix is None and not whole.renamed else narrowed(whole, prefix)
+
+
+def _weights(part: Source, mmap: bool) -> dict[str, Any]:
+    weights: dict[str, Any] = load(Checkpoint(flattened(part), "torch", owner=False), "torch", mmap=mmap)
     return weights
 
 
@@ -122,9 +179,9 @@ def _misshapen(model_class: Any, config: Any, shapes: Mapping[str, Shape]) -> st
     return str(FitReport(misshapen=misshapen)) if misshapen else None
 
 
-def _exact_type(weights: Mapping[str, Any]) -> Any:
+def _exact_type(weights: Iterable[Any]) -> Any:
     """The config's type may be stale, and transformers would round the weights to it."""
-    types = {weight.dtype for weight in weights.values() if weight.is_floating_point() and weight.ndim}
+    types = {weight.dtype for weight in weights if weight.is_floating_point() and weight.ndim}
     computable = [torch.bfloat16 if dtype.itemsize < 2 else dtype for dtype in types]
     return reduce(torch.promote_types, computable) if computable else torch.float32
 
@@ -138,13 +195,13 @@ def _given_config(config: Any) -> Any:
         settings = transformers.PreTrainedConfig.get_config_dict(os.fspath(config))[0]
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read the config {os.fspath(config)!r}. Check the name. {error}") from error
-    return _saved_config({_CONFIG: json.dumps(settings).encode()}, None, os.fspath(config))
+    return _saved_config({CONFIG: json.dumps(settings).encode()}, None, os.fspath(config))
 
 
 def _saved_config(files: Mapping[str, bytes], model_class: Any, label: str) -> Any:
-    if _CONFIG not in files:
+    if CONFIG not in files:
         raise UsageError(f"{label!r} keeps no config. Pass config=, or `convert` the model's whole folder.")
-    model_type = _parsed(files, _CONFIG, label).get("model_type")
+    model_type = _parsed(files, CONFIG, label).get("model_type")
     config_class = getattr(model_class, "config_class", None)
     if getattr(config_class, "model_type", None) != model_type or config_class is None:
         if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -154,7 +211,7 @@ def _saved_config(files: Mapping[str, bytes], model_class: Any, label: str) -> A
                 "and pass it as model_class."
             )
         config_class = transformers.CONFIG_MAPPING[model_type]
-    return _built(config_class, files, _CONFIG, label)
+    return _built(config_class, files, CONFIG, label)
 
 
 def _parsed(files: Mapping[str, bytes], name: str, label: str) -> dict[str, Any]:

@@ -15,13 +15,14 @@ from ...arrays.source import Source
 from ...arrays.tensor_data import TensorData, same_values
 from ...caching import cached_property
 from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
-from ...foreign.model_files import ADAPTER_CONFIG, unpack_files
+from ...foreign.model_files import ADAPTER_CONFIG, FILES_KEY, is_tokenizer_file, unpack_files
 from ...format.dtypes import NDArray
 from ...format.encodings import Kind
 from ...format.grid import Box
 from ...format.tree import TensorRef, rebuild
 from ...frameworks.registry import framework_named
 from ...reading.checkpoint import AnySource, Checkpoint, open_any, opened
+from ...reading.views import model_part
 from ...storage.text import decode_text
 from ..convert import kept_metadata
 from .config import LoraConfig, parse_config
@@ -77,6 +78,8 @@ class _MergedSource(Source):
     ) -> None:
         """Without `close` it owns both sources, as after it was sent to another process."""
         self._base, self._adapter, self._close = base, adapter, close
+        factors = model_part(adapter)
+        self._is_step = factors is not adapter
         self.label = f"{base.label} + {adapter.label}"
         self.names, self.renamed = list(base.names), base.renamed
         self.reopen = (_MergedSource, (base, adapter, config))
@@ -86,7 +89,7 @@ class _MergedSource(Source):
         self._updates: dict[Hashable, list[tuple[_Update, bool]]] = {}
         # Names that the base's file left out because they were tied, each with the index of what it was tied to.
         self._hidden_ties: dict[str, int] = {}
-        updates, saved = self._read_adapter(adapter, config)
+        updates, saved = self._read_adapter(factors, config)
         to_base = name_mapping([f"{module}.weight" for module in updates], self._base)
         for name, data in sorted(
             saved.items(), key=lambda item: to_base(_unwrapped(item[0])) not in self._base.indexes
@@ -219,7 +222,14 @@ class _MergedSource(Source):
         return rebuild(tree, [*tree.items(), *added.items()])
 
     def metadata(self) -> dict[Any, Any]:
-        return kept_metadata(self._base)
+        """A training step brings the tokenizer that it was trained with, which may have a new template or tokens."""
+        metadata = kept_metadata(self._base)
+        trained = kept_metadata(self._adapter)[FILES_KEY] if self._is_step else {}
+        if files := {name: data for name, data in trained.items() if name != ADAPTER_CONFIG}:
+            has_tokenizer = any(map(is_tokenizer_file, files))
+            kept = metadata.get(FILES_KEY, {}).items()
+            metadata[FILES_KEY] = {n: data for n, data in kept if not (has_tokenizer and is_tokenizer_file(n))} | files
+        return metadata
 
     def left_out(self, kept: Collection[str]) -> list[str]:
         return self._base.left_out(kept) + self._adapter.left_out([ADAPTER_CONFIG])
@@ -242,7 +252,8 @@ def _unwrapped(name: str) -> str:
 def merge_lora(base: Any, adapter: AnySource, *, framework: str | None = "numpy") -> Checkpoint:
     """Open `base` as if the PEFT LoRA `adapter` had been merged into it. Nothing is computed until it is read.
 
-    `base` is any source or a state in memory. `adapter` is an adapter's folder, or a checkpoint converted from one.
+    `base` is any source or a state in memory. `adapter` is an adapter's folder, a checkpoint converted from one,
+    or a training step or run with an adapter.
     Pass the result to `convert` or `save` to merge as a stream, or to `load`.
     """
     if framework is not None:
@@ -260,5 +271,5 @@ def _config_of(adapter: Source) -> LoraConfig:
     label = adapter.label
     files = unpack_files(kept_metadata(adapter), label)
     if ADAPTER_CONFIG not in files:
-        raise MissingFileError(f"{label!r} comes with no {ADAPTER_CONFIG}. Pass the adapter's whole folder.")
+        raise MissingFileError(f"{label!r} comes with no {ADAPTER_CONFIG}. Pass an adapter's whole folder or step.")
     return parse_config(decode_text(files[ADAPTER_CONFIG], f"{label}/{ADAPTER_CONFIG}"), label)

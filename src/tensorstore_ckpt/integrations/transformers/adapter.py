@@ -1,0 +1,128 @@
+"""A saved PEFT adapter: which base it asks for, and how it is put on one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from ...errors import UnsupportedError, UsageError
+from ...foreign.model_files import ADAPTER_CONFIG
+from ...state.fit import FitReport, compare
+
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+# With these, PEFT would import a module, or load another model or file, that the config names.
+_LEADING_ELSEWHERE = ("megatron_config", "adapters", "shadow_model", "prompt_tuning_init_state_dict_path")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def on_disk_or_hub(name: Any, revision: str | None = None) -> Any:
+    """As transformers reads the name of a model. Any other source stays as it is."""
+    if not isinstance(name, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
+        return name
+    return f"hf://{name}@{revision}" if revision else f"hf://{name}"
+
+
+class Adapter:
+    def __init__(self, settings: dict[str, Any], weights: Mapping[str, Any], label: str) -> None:
+        try:
+            import peft
+        except ImportError as error:
+            raise UnsupportedError(f"{label!r} is a PEFT adapter ({error}). Run `pip install peft`.") from error
+        for key in filter(settings.get, _LEADING_ELSEWHERE):
+            raise UnsupportedError(
+                f"The {ADAPTER_CONFIG} of {label!r} sets {key}, and what a file names is never run. If you trust it, "
+                "convert it to a safetensors folder, and load that with PEFT."
+            )
+        self._peft: Any = peft
+        self._weights, self._label = dict(weights), label
+        try:
+            self._config = self._peft.PeftConfig.from_peft_type(**settings | {"inference_mode": True})
+        except Exception as error:  # Each method validates in its own way.
+            raise UnsupportedError(
+                f"PEFT {peft.__version__} refuses the {ADAPTER_CONFIG} of {label!r}. Upgrade PEFT. {error!r}"
+            ) from error
+        start = "base_model." if self._config.is_prompt_learning else "base_model.model."
+        own = self._peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(self._config.peft_type)
+        # What takes the place of the base's own tensors, by their names: modules_to_save and embeddings.
+        self.replacements = {
+            re.sub(r"\.(base_layer|original_module|token_adapter)\b", "", name.removeprefix(start)): weight
+            for name, weight in weights.items()
+            if name.startswith(start) and not (own and own in name) and "trainable_tokens_" not in name
+        }
+
+    def base_location(self) -> str:
+        """A file may lead only to a folder or to the Hub."""
+        name = self._config.base_model_name_or_path
+        if not isinstance(name, str) or name in ("", "None"):  # The last is from a model that no folder held.
+            raise UsageError(f"{self._label!r} is an adapter that names no base. Pass base_model=.")
+        if not os.path.isdir(name) and not _HUB_NAME.fullmatch(name):
+            raise UsageError(
+                f"{self._label!r} is an adapter of {name!r}, which is no folder here and no name on the Hub. "
+                "Pass base_model=."
+            )
+        location: str = on_disk_or_hub(name, self._config.revision)
+        return location
+
+    def base_class(self, config: Any) -> Any:
+        """The class for a base with this config. None leaves the choice to the config."""
+        if (name := _AUTO_CLASSES.get(self._config.task_type)) is not None:
+            auto = getattr(transformers, name)
+            return auto if type(config) in auto._model_mapping else None
+        named = self._config.auto_mapping
+        return getattr(transformers, str(named.get("base_model_class")), None) if isinstance(named, Mapping) else None
+
+    def put_on(self, base: Any) -> Any:
+        """PEFT itself only warns of missing weights, and leaves them as they were initialised."""
+        peft = self._peft
+        if isinstance(base, peft.PeftModel) or getattr(base, "_hf_peft_config_loaded", False):
+            raise UsageError("base_model has an adapter already. Pass a model that has none.")
+        try:
+            self._resize_embeddings(base)
+            model = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(self._config.task_type, peft.PeftModel)(
+                base, self._config
+            )
+            needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            missing = compare(dict.fromkeys(needed), {name: w.shape for name, w in self._weights.items()}).missing
+            unused = () if missing else peft.set_peft_model_state_dict(model, self._weights).unexpected_keys
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            raise self._misfit(base, error) from error
+        # PEFT reports a prompt that it then gives to its encoder, and its own second copy of a resized embedding.
+        prompt = needed if self._config.is_prompt_learning else ()
+        if unused := tuple(name for name in unused if name not in prompt and ".modules_to_save." not in name):
+            raise self._misfit(base, FitReport(unexpected=unused))
+        if missing:
+            raise self._misfit(base, FitReport(missing=missing))
+        return model.eval()
+
+    def _resize_embeddings(self, base: Any) -> None:
+        """To the vocabulary that the adapter was trained with."""
+        if not isinstance(base, transformers.PreTrainedModel) or not self.replacements:
+            return
+        names = {module: f"{name}.weight" for name, module in base.named_modules()}
+        try:
+            inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+        except NotImplementedError:
+            return
+        saved = self.replacements.get(names.get(inputs, ""))
+        if saved is None or saved.shape[0] == inputs.weight.shape[0]:
+            return
+        if outputs is not None and outputs.weight is not inputs.weight and names[outputs] not in self.replacements:
+            raise ValueError(f"It has another vocabulary, but no {names[outputs]!r} for that.")
+        base.resize_token_embeddings(saved.shape[0], mean_resizing=False)
+
+    def _misfit(self, base: Any, cause: object) -> UsageError:
+        return UsageError(
+            f"The adapter {self._label!r} does not fit its base, a {type(base).__name__}. Check base_model= and "
+            f"model_class, and pass config= for a head of another size.\n{cause}"
+        )

@@ -1,0 +1,81 @@
+"""The step that a run's folder stands for. No older step is ever taken in place of one that does not open."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+
+from ..arrays.source import Source
+from ..errors import MissingFileError, UsageError, warn
+from ..format.index import INDEX_NAME
+from ..format.manifest import STEP_KEY
+from ..format.step_names import FULL, KINDS, PUBLISHED_KEY, parse_step_name
+from ..storage import addresses
+
+# The writer may delete the step that a listing showed, once it has saved a newer one.
+_LISTINGS = 5
+# What the stock Trainer of transformers saves.
+_STOCK_STEP, _STOCK_STATE = re.compile(r"checkpoint-([0-9]+)"), "trainer_state.json"
+
+
+def open_latest(folder: str, names: Collection[str], open_step: Callable[[str], Source]) -> Source | None:
+    """`names` are those in the folder. None if no step is among them."""
+    if not any(map(parse_step_name, names)):
+        return None
+    store = addresses.store_for(folder)
+    for _ in range(_LISTINGS):
+        try:
+            return _open_listed(folder, names, open_step)
+        except MissingFileError:
+            before, names = names, store.names(folder)
+            if names == before:
+                raise
+    return _open_listed(folder, names, open_step)
+
+
+def _open_listed(folder: str, names: Collection[str], open_step: Callable[[str], Source]) -> Source:
+    parsed = {name: found for name in names if (found := parse_step_name(name))}
+    # Of one published version, the full checkpoint is the quicker to read.
+    newest_first = sorted(parsed, key=lambda name: (parsed[name][1], parsed[name][0] == FULL), reverse=True)
+    latest_of = {parsed[name][0]: name for name in reversed(newest_first)}
+    several = UsageError(
+        f"{str(folder)!r} holds runs of several prefixes. Name a step, such as one of {sorted(latest_of.values())}."
+    )
+    if len(latest_of) > 1 and latest_of.keys() != set(KINDS):
+        raise several
+    name = next((name for name in newest_first if _is_committed(addresses.join(folder, name))), None)
+    if name is None:
+        raise MissingFileError(f"{str(folder)!r} holds no step whose save has finished. Wait for one.")
+    step = parsed[name][1]
+    _refuse_newer_stock_step(folder, names, name, step)
+    with ExitStack() as on_error:
+        source = open_step(addresses.join(folder, name))
+        on_error.callback(source.close)
+        metadata = source.metadata()
+        if len(latest_of) > 1 and PUBLISHED_KEY not in metadata:
+            raise several
+        if not isinstance(record := metadata.get(STEP_KEY), Mapping) or record.get("step") != step:
+            raise UsageError(
+                f"{str(folder)!r} has no sure latest step, since no manager saved {name!r} as step {step}. "
+                "Name a file in it."
+            )
+        if parsed[newest_first[0]][1] > step:
+            warn([f"{str(folder)!r} stands for {name!r}, since {newest_first[0]!r} is unfinished: it has no index."], 2)
+        on_error.pop_all()
+    return source
+
+
+def _is_committed(path: str) -> bool:
+    """A sharded step is listed before its index is there. What is no folder is left to `open` to judge."""
+    store = addresses.store_for(path)
+    return bool(store.version(path) or store.version(store.join(path, INDEX_NAME)) or not store.is_folder(path))
+
+
+def _refuse_newer_stock_step(folder: str, names: Collection[str], latest: str, step: int) -> None:
+    store = addresses.store_for(folder)
+    for found in filter(None, map(_STOCK_STEP.fullmatch, names)):
+        if int(found[1]) > step and store.version(store.join(folder, found[0], _STOCK_STATE)):
+            raise UsageError(
+                f"In {str(folder)!r} the stock Trainer's {found[0]!r} is later than {latest!r}. Name one of them."
+            )
