@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays.array import DeferredArray
+from ..arrays.array import DeferredArray, MemoryArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DType, NDArray
 from ..format.encodings import Kind, RandomKey
 from .base import Framework, Recipe
+from .jax_shards import check_has_values, is_key, sharded_recipe, sharding_of
 from .numpy_arrays import checked_dtype, dense_tensor
 
 
@@ -20,14 +21,14 @@ class JaxFramework(Framework):
     name = "jax"
 
     def capture(self, value: Any) -> TensorData:
-        if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array):
-            raise UnsupportedError("it is abstract and has no values. Save real arrays, outside of jit.")
-        if value.is_deleted():
-            raise UnsupportedError("it was deleted or donated. Save it before the call that donates it.")
-        if not value.is_fully_addressable and not value.is_fully_replicated:
-            raise UnsupportedError("parts of it lie in other processes. Gather it with process_allgather first.")
+        check_has_values(value)
+        if not value.is_fully_addressable and not (value.is_fully_replicated and value.addressable_shards):
+            raise UnsupportedError(
+                "parts of it lie in other processes. In every process, save it with "
+                "CheckpointManager(folder, process_group='jax'), and load it with like=."
+            )
         identity = ("jax", id(value)) if value.size else None
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             impl = jax.random.key_impl(value)
             if not isinstance(impl, str):
                 raise UnsupportedError("its random generator has no name. Save its jax.random.key_data().")
@@ -55,14 +56,19 @@ class JaxFramework(Framework):
             raise UsageError(f"JAX cannot use the device {argument!r} ({error}). Choose another.") from None
 
     def device_of(self, template: Any) -> Any:
-        # An array that is not committed to a device must stay free to follow the others.
-        return template.sharding if getattr(template, "committed", True) else None
+        return sharding_of(template)
 
     def wrap(self, carrier: NDArray, dtype: DType, device: Any = None) -> Any:
-        return jax.device_put(carrier.view(self.dtype(dtype)), device)
+        values = carrier.view(self.dtype(dtype))
+        if not isinstance(device, jax.sharding.Sharding):
+            return jax.device_put(values, device)
+        recipe = sharded_recipe(MemoryArray(carrier, dtype), device)
+        return recipe.build([array.values() for array in recipe.arrays])
 
     def recipe(self, data: TensorData, dtype: DType | None, device: Any) -> Recipe:
         words, encoding = super().recipe(data, dtype, device), data.kind.encoding
+        if isinstance(device, jax.sharding.Sharding):
+            words = sharded_recipe(words.arrays[0], device)
         if not isinstance(encoding, RandomKey):
             return words
         return Recipe(words.arrays, lambda values: _random_key(words.build(values), encoding.impl))

@@ -14,7 +14,7 @@ from ..containers.zip_reader import open_located_zip, open_zip
 from ..delta.link import BaseLink
 from ..errors import CheckpointError, MissingFileError, damaged, naming_tensor
 from ..format.dtypes import DTYPES
-from ..format.encodings import Kind
+from ..format.encodings import Kind, RandomKey
 from ..format.grid import box_shape, clipped_grid
 from ..format.index import INDEX_NAME, Index, decode_index, piece_name
 from ..format.limits import MAX_MANIFEST_BYTES
@@ -69,7 +69,10 @@ class ShardedSource(Source):
         chunks = clipped_grid(tiling.shape, kind.chunks).chunks
         array = JoinedArray(tiling, DTYPES[kind.dtype], chunks, partial(self._box, stored))
         array.remote = addresses.is_remote(self.folder) or (self.link is not None and self.link.remote)
-        return TensorData(Kind(kind.framework, None, kind.lossy), (array,), (id(self), stored))
+        # Only the boxes tell whether these are the words of random keys.
+        encoding = self._box(stored, 0).kind.encoding if (kind.framework, kind.dtype) == ("jax", "uint32") else None
+        key = encoding if isinstance(encoding, RandomKey) else None
+        return TensorData(Kind(kind.framework, key, kind.lossy), (array,), (id(self), stored))
 
     def _box(self, index: int, number: int) -> TensorData:
         columns, name = self.index.tensors, self.names[index]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ..errors import CheckpointError, StorageError, UsageError
+from ..errors import CheckpointError, StorageError
+from ..frameworks.registry import framework_named
+from .torch_link import TorchLink
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-# By their parent. They are used again and never destroyed, since torch would give the next one the same name and keys.
-_spare_groups: dict[Any, list[Any]] = {}
 
 
 class Failure(NamedTuple):
@@ -40,25 +39,39 @@ def first_failure(outcomes: Sequence[object]) -> Failure | None:
     return next((outcome.on(rank) for rank, outcome in enumerate(outcomes) if isinstance(outcome, Failure)), None)
 
 
-class Group:
-    """The ranks of a process group; with None, of the default one, or this process alone if there is none.
+class Link(Protocol):
+    """Carries values to and from the first rank. It raises a `RuntimeError` when contact is lost."""
 
-    Its first rank coordinates. Every rank must make the same calls in the same order, and no other thread may use the
-    process group meanwhile.
+    rank: int
+    size: int
+
+    def gather(self, value: Any) -> list[Any]: ...
+    def scatter(self, values: Sequence[Any]) -> Any: ...
+    def broadcast(self, value: Any) -> Any: ...
+    def for_another_thread(self) -> Link: ...
+    def close(self) -> None: ...
+
+
+def _link(process_group: Any) -> Link:
+    if not (isinstance(process_group, str) and process_group == "jax"):
+        return TorchLink(process_group)
+    framework_named("jax")  # Says what to install.
+    from .jax_link import JaxLink
+
+    return JaxLink()
+
+
+class Group:
+    """The ranks of a torch process group, or with "jax" the processes of `jax.distributed`.
+
+    None is torch's default group, or this process alone if there is none. The first rank coordinates. Every rank must
+    make the same calls in the same order, and no other thread may use the process group meanwhile.
     """
 
     def __init__(self, process_group: Any = None) -> None:
-        self._group = process_group
-        self._dist: Any = sys.modules.get("torch.distributed")
-        self.rank, self.size = 0, 1
+        self._link = _link(process_group)
+        self.rank, self.size = self._link.rank, self._link.size
         self._lost: str | None = None
-        self._spare: list[Any] | None = None
-        if self._dist is not None and self._dist.is_available() and self._dist.is_initialized():
-            if not (process_group is None or isinstance(process_group, self._dist.ProcessGroup)):
-                raise UsageError(f"Pass a process group that this rank is a member of, not {process_group!r}.")
-            self.rank, self.size = self._dist.get_rank(process_group), self._dist.get_world_size(process_group)
-        elif process_group is not None:
-            raise UsageError("torch.distributed is not initialised. Call init_process_group first.")
 
     @classmethod
     def alone(cls) -> Group:
@@ -68,22 +81,15 @@ class Group:
         return group
 
     def for_another_thread(self) -> Group:
-        """The same ranks on a gloo group of their own, which no collective of training can meet. Close it."""
-        if self.size == 1:
-            return self
-        parent = self._group or self._dist.group.WORLD
-        spare = _spare_groups.setdefault(parent, [])
-        if not spare:
-            ranks, is_part = self._dist.get_process_group_ranks(parent), self.size < self._dist.get_world_size()
-            spare.append(self._dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part))
-        group = Group(spare.pop())
-        group._spare = spare
+        """The same ranks on a link of their own, which no collective of training can meet. Close it."""
+        group = copy.copy(self)
+        if self.size > 1:
+            group._link = self._link.for_another_thread()
         return group
 
     def close(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare is not None and not self.is_lost:
-            spare.append(self._group)
+        if not self.is_lost:
+            self._link.close()
 
     @property
     def is_lost(self) -> bool:
@@ -133,29 +139,16 @@ class Group:
 
     def announce(self, value: Any) -> Any:
         """The coordinator's `value`, on every rank."""
-        box = [value]
-        if self.size > 1:
-            with self._contact():
-                self._dist.broadcast_object_list(box, self._first(), self._group)
-        return value if self.rank == 0 else box[0]
+        with self._contact():
+            return self._link.broadcast(value) if self.size > 1 else value
 
     def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            with self._contact():
-                self._dist.gather_object(value, None if self.rank else values, self._first(), self._group)
-        return values
+        with self._contact():
+            return self._link.gather(value) if self.size > 1 else [value]
 
     def _scatter(self, values: Sequence[Any]) -> Any:
-        if self.size == 1:
-            return values[0]
-        received = [None]
         with self._contact():
-            self._dist.scatter_object_list(received, None if self.rank else list(values), self._first(), self._group)
-        return received[0]
-
-    def _first(self) -> int:
-        return int(self._dist.get_global_rank(self._group or self._dist.group.WORLD, 0))
+            return self._link.scatter(values) if self.size > 1 else values[0]
 
     @contextmanager
     def _contact(self) -> Iterator[None]:

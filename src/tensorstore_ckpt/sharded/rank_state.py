@@ -12,11 +12,11 @@ from ..arrays.source import lazy_tree
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError
 from ..format.checksums import digest
-from ..format.encodings import Kind
+from ..format.encodings import Kind, RandomKey
 from ..format.grid import Box, Shape, row_grid, whole_box
 from ..format.tree import Keys, location
 from ..format.tree_json import TreeEncoder
-from ..frameworks.registry import framework_named
+from ..frameworks.registry import framework_named, framework_of
 from ..frameworks.torch_distributed import Blocks, blocks_of, is_distributed
 from ..state.live import LiveSource, check_limits, describe_tensor, is_tensor
 
@@ -79,7 +79,7 @@ class RankState:
         if not (isinstance(value, Blocks) or is_tensor(value)):
             return None
         try:
-            value = blocks_of(value) if is_distributed(value) else value
+            value = _blocks(value) or value
             described, layout, views = _distributed(value) if isinstance(value, Blocks) else _plain(value)
             check_limits(described.shape)
             identities = tuple([describe_tensor(view).identity for _, view in views])
@@ -108,6 +108,14 @@ class RankState:
         return [(box, describe_tensor(value)) for box, value in zip(boxes, self._values[index], strict=True)]
 
 
+def _blocks(value: Any) -> Blocks | None:
+    if (framework := framework_of(value)) and framework.name == "jax":
+        from ..frameworks import jax_shards
+
+        return jax_shards.blocks_of(value)
+    return blocks_of(value) if is_distributed(value) else None
+
+
 def _plain(value: Any) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
     data = describe_tensor(value)
     arrays = tuple([(array.dtype.name, array.shape) for array in data.arrays])
@@ -116,7 +124,9 @@ def _plain(value: Any) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
 
 def _distributed(blocks: Blocks) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
     data = describe_tensor(blocks.sample)
-    if data.kind.encoding is not None:
+    if not isinstance(data.kind.encoding, RandomKey | None):
+        if [box for box, _ in blocks.views] == [whole_box(blocks.shape)]:
+            return _plain(blocks.views[0][1])
         raise UnsupportedError("it is both distributed and sparse or packed. Make it dense, or view it as uint8.")
     if 0 in blocks.shape:
         return _plain(framework_named(data.kind.framework).wrap(allocate(blocks.shape, data.dtype), data.dtype))
