@@ -133,10 +133,9 @@ def test_nested_torch_state_with_the_harmless_types(tmp_path):
     assert (loaded["tied"] is loaded["model"]["weight"], loaded["model"]._metadata) == (True, {"": {"version": 1}})
 
 
-def test_torch_types_and_devices_become_their_names(tmp_path):
+def test_torch_types_are_read_as_they_are(tmp_path):
     torch.save({"dtype": torch.float16, "shape": torch.Size([2])}, tmp_path / "x.pt")
-    with pytest.warns(tc.CheckpointWarning, match="read as their names"):
-        assert tc.load(tmp_path / "x.pt") == {"dtype": "torch.float16", "shape": (2,)}
+    assert tc.load(tmp_path / "x.pt") == {"dtype": torch.float16, "shape": (2,)}
 
 
 def test_a_torch_file_is_mapped_unless_it_was_zipped_again(tmp_path):

@@ -105,8 +105,8 @@ def test_sparse_momentum(path):
     [
         (lambda: torch.empty(3, device="meta"), "no values"),
         (lambda: torch.nn.LazyLinear(3).weight, "no values"),
-        (lambda: torch.eye(3).to_sparse_csr(), "to_sparse_coo"),
-        (lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8), "dequantize"),
+        (lambda: torch.eye(3).to_mkldnn(), "to_dense"),
+        (lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.quint4x2), "dequantize"),
         (lambda: torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged), "NestedTensor"),
         (lambda: torch.nn.Linear(2, 2), r"state_dict\(\)"),
         (lambda: jax.ShapeDtypeStruct((2,), "f4"), "abstract"),

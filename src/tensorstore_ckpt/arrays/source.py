@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..caching import cached_property
 from ..errors import UnsupportedError, damaged
 from ..format.dtypes import NDArray
-from ..format.tree import Keys, TensorRef, replace_refs, tensor_name
+from ..format.tree import Keys, TensorRef, composite_parts, replace_refs, tensor_name
 from .tensor_data import TensorData
 
 _Key = TypeVar("_Key")
@@ -82,6 +82,10 @@ class Source(ABC):
         """The live NumPy array that a tensor is, if it can be stored with no description from `tensor`."""
         return None
 
+    def part_names(self) -> set[str]:
+        """Those of the parts of composite tensors, which mean something only as they are."""
+        return {self.names[index] for index in composite_parts(self.tree())}
+
     def named(self, name: str) -> TensorData:
         return self.tensor(self.indexes[name])
 
@@ -141,6 +145,10 @@ class SourceView(Source):
 
     def metadata(self) -> dict[Any, Any]:
         return self._whole.metadata()
+
+    def part_names(self) -> set[str]:
+        parts, whole = self._whole.part_names(), self._whole.names
+        return {name for name, index in zip(self.names, self._in_whole, strict=True) if whole[index] in parts}
 
     def stored_bytes(self) -> int:
         return self._whole.stored_bytes()

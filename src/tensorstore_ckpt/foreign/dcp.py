@@ -260,7 +260,6 @@ class _DcpSource(StateSource):
         self._items = _Items(addresses.real(path), metadata)
         self._file_names: set[str] = set()
         state = _Branch()
-        as_text: list[str] = []
         left_out: list[str] = []
         for keys, item in _read_metadata(metadata):
             if isinstance(item, _TensorItem):
@@ -269,19 +268,16 @@ class _DcpSource(StateSource):
             else:
                 self._file_names.add(item.file)
                 try:
-                    value = storable(load_weights(self._items.window(item), False), keys, as_text, str(path))
+                    value = storable(load_weights(self._items.window(item), False), keys, str(path))
                 except NeedsCodeError:  # One object of the user's own class must not lock the weights away.
                     left_out.append(location("state", keys))
                     continue
             _put(state, keys, value, metadata.label)
         saved = map_tree(lambda _, leaf: leaf, state, lambda node: not isinstance(node, _Branch), build=_as_saved)
         super().__init__("dcp", str(path), [metadata], saved)
-        for names, what in (
-            (left_out, "values that only code could load are left out"),
-            (as_text, "torch's types and devices are read as their names"),
-        ):
-            if names:
-                warnings.warn(f"In {self.label!r}, {what}: {listed(names)}.", CheckpointWarning, stacklevel=2)
+        if left_out:
+            message = f"In {self.label!r}, values that only code could load are left out: {listed(left_out)}."
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
 
     def paths(self) -> set[str]:
         folder = self._items.folder

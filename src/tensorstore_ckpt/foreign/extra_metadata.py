@@ -12,6 +12,7 @@ from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointWarning, UnsupportedError, damaged
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import FrameworkName, Kind, RandomKey
+from ..format.features import tree_features
 from ..format.grid import Box, Grid
 from ..format.tree import tensor_name, tensor_refs
 from ..format.tree_json import decode_metadata, decode_tree
@@ -20,6 +21,8 @@ from .source import ForeignSource
 
 EXTRA_KEY = "tensorstore_ckpt"
 VERSION = 1
+# Only for trees with the tags of a feature, which a release that knows no later version would take for damage.
+_VERSION_WITH_FEATURES = 2
 
 
 class TensorExtra(msgspec.Struct, omit_defaults=True):
@@ -44,6 +47,9 @@ class ExtraMetadata(msgspec.Struct):
     tree: msgspec.Raw
     metadata: msgspec.Raw
     tensors: list[TensorExtra]
+
+    def __post_init__(self) -> None:
+        self.version = max(self.version, version_for(self.tree, self.metadata))
 
 
 class _Retyped(Array):
@@ -75,8 +81,12 @@ class _CompletedSource(ForeignSource):
         self._inner.close()
 
 
+def version_for(*trees: msgspec.Raw) -> int:
+    return _VERSION_WITH_FEATURES if tree_features(*trees) else VERSION
+
+
 def check_version(version: object, label: str) -> None:
-    if version != VERSION:
+    if version not in (VERSION, _VERSION_WITH_FEATURES):
         raise UnsupportedError(f"{label!r} was written by a later release ({version!r}). Upgrade tensorstore_ckpt.")
 
 

@@ -22,7 +22,7 @@ from ..storage.text import is_json_object, json_field, read_json_object
 from . import model_files as model_index
 from . import safetensors, torch
 from .export import Entry, ExportJob
-from .extra_metadata import EXTRA_KEY, VERSION, TensorExtra, check_version
+from .extra_metadata import EXTRA_KEY, TensorExtra, check_version, version_for
 from .source import ForeignSource, StateSource
 from .unreadable import unreadable
 
@@ -137,7 +137,8 @@ def _json_tensor(job: ExportJob, entry: Entry) -> _JsonTensor:
 
 def write(job: ExportJob) -> None:
     job.make_dense()
-    head = {EXTRA_KEY: VERSION, "metadata": encode_metadata(job.metadata), "state": job.node}
+    metadata = encode_metadata(job.metadata)
+    head = {EXTRA_KEY: version_for(job.node, metadata), "metadata": metadata, "state": job.node}
     with job.output() as output:
         output.write(msgspec.json.encode(head).removesuffix(b"}") + b',"tensors":[')
         for number, entry in enumerate(job.entries):

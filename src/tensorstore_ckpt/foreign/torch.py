@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import io
 import pickle
 import sys
-import warnings
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from zipfile import ZIP_STORED, ZipFile
@@ -17,7 +18,8 @@ from ..arrays.array import MemoryArray
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
 from ..containers.zip_reader import ZipDirectory
-from ..errors import CheckpointError, CheckpointWarning, ReplacedError, UnsupportedError, damaged, naming_tensor
+from ..errors import CheckpointError, ReplacedError, UnsupportedError, damaged, naming_tensor
+from ..format.composites import SUBCLASS, Composite
 from ..format.limits import MAX_NESTING
 from ..format.tree import (
     Children,
@@ -31,8 +33,10 @@ from ..format.tree import (
     rebuild,
     tensor_name,
 )
+from ..format.values import EnumMember
 from ..frameworks.base import Recipe
 from ..frameworks.registry import framework_named
+from ..state.reviving import revived
 from ..storage.files import File, FileCursor
 from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
@@ -44,6 +48,7 @@ from .unreadable import library, listed, unreadable
 from .zip_files import is_zip, zip_names
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, range, np.dtype)
 
 
 class _Mapped(NamedTuple):
@@ -121,26 +126,18 @@ def _load(file: File, mappings: list[_Mapped]) -> Any:
     state = load_weights(file, mapped)
     if mapped and file.path and LocalFile(file.path).version != file.version:
         raise ReplacedError(f"{file.label!r} was replaced while it was being opened. Open it again.")
-    as_text: list[str] = []
-    state = storable(state, (), as_text, file.label)
+    state = storable(state, (), file.label)
     if mapped and (mapping := _find_mapping(file, state)):
         mappings.append(mapping)
-    if as_text:
-        message = f"In {file.label!r}, torch's types and devices are read as their names: {listed(as_text)}."
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
     return state
 
 
-def storable(state: Any, keys: Keys, as_text: list[str], label: str) -> Any:
-    """What torch loaded, with only values that a state may hold. `as_text` gains the locations that became names."""
-    torch = sys.modules["torch"]
+def storable(state: Any, keys: Keys, label: str) -> Any:
+    """What torch loaded, with only values that a state may hold."""
 
     def plain(keys: Keys, leaf: Any) -> Any:
         if len(keys) > MAX_NESTING + 1:
             raise RecursionError
-        if isinstance(leaf, torch.dtype | torch.device):
-            as_text.append(location("state", keys))
-            return str(leaf)
         return leaf.tolist() if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU" else leaf
 
     try:
@@ -204,8 +201,42 @@ def _read_entries(job: ExportJob, entries: list[Entry]) -> dict[str, Any]:
 
 
 def _picklable(branch: Any, items: Children) -> Any:
-    """Of a named tuple we know only the name, and a pickle needs its class."""
+    """Of a named tuple or a tensor's subclass we know only the name, and a pickle needs its class."""
+    if type(branch) is Composite and branch.kind == SUBCLASS:
+        return dict(items)
+    if isinstance(branch, deque):
+        return [value for _, value in items]
+    items = [(_simplified(key), value) for key, value in items]
     return dict(items) if is_named_tuple(branch) else rebuild(branch, items)
+
+
+def _simplified(value: Any) -> Any:
+    """What stands for a value that `torch.load` would refuse. Any other is returned itself."""
+    if isinstance(value, EnumMember):
+        return value.name
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    if isinstance(value, set | frozenset) and any(_simplified(member) is not member for member in value):
+        return type(value)(map(_simplified, value))
+    return str(value) if isinstance(value, _AS_TEXT) else value
+
+
+def _warn_of_changes(job: ExportJob) -> None:
+    changes: dict[str, list[str]] = {}
+    for keys, node, _ in nodes(job.tree):
+        if is_named_tuple(node):
+            change = "each named tuple becomes a dict"
+        elif type(node) is Composite and node.kind == SUBCLASS:
+            change = "each tensor of a subclass becomes a dict of its inner tensors, without its settings"
+        elif isinstance(node, deque):
+            change = "each deque becomes a list"
+        elif any(_simplified(value) is not value for value in (node, *keys[-1:])):
+            change = "enums, times, ranges and NumPy types become text, and a BytesIO becomes bytes"
+        else:
+            continue
+        changes.setdefault(change, []).append(location("state", keys))
+    for change, locations in changes.items():
+        job.warn(f"{change}: {listed(locations)}")
 
 
 def _save(job: ExportJob, state: Any, output: io.FileIO) -> None:
@@ -236,13 +267,12 @@ def write(job: ExportJob) -> None:
     with job.staged() as staged:
         values = _read_entries(job, job.entries)
         state = map_tree(
-            lambda keys, leaf: values[tensor_name(keys)] if isinstance(leaf, TensorRef) else leaf,
+            lambda keys, leaf: values[tensor_name(keys)] if isinstance(leaf, TensorRef) else _simplified(leaf),
             job.tree,
             build=_picklable,
         )
-        if records := [location("state", keys) for keys, node, _ in nodes(job.tree) if is_named_tuple(node)]:
-            job.warn(f"each named tuple becomes a dict: {listed(records)}")
-        _save(job, state, staged.create_for_library())
+        _warn_of_changes(job)
+        _save(job, revived(state, label=job.path), staged.create_for_library())
 
 
 def write_folder(job: ExportJob, max_shard_size: int | None) -> None:

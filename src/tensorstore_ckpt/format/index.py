@@ -13,6 +13,7 @@ from ..errors import UnsupportedError, damaged
 from .checksums import digest
 from .dtypes import DTYPES
 from .encodings import Count, Dimensions, FrameworkName, dimensions_text
+from .features import TREE_FEATURES, tree_features
 from .limits import MAX_TENSORS
 from .manifest import DELTA_FEATURE, BaseReference, EscapedText, Identifier, encode_manifest, plain_text
 from .paths import name_bytes
@@ -100,12 +101,13 @@ def index_id(tilings: list[Tiling], tensors: JoinedColumns, pieces: PieceColumns
 def encode_index(index: Index) -> bytes:
     if flaw := _flaw(index):
         raise UnsupportedError(f"The checkpoint's index would have {flaw}. Save fewer tensors, or shard them coarser.")
-    sealed_alike: Any = index
+    features = sorted({*index.features, *tree_features(index.tree, index.metadata)})
+    sealed_alike: Any = msgspec.structs.replace(index, features=features)
     return encode_manifest(sealed_alike)
 
 
 def decode_index(data: bytes, label: str) -> Index:
-    index = unseal(data, Index, _Preamble, {DELTA_FEATURE}, label, "index")
+    index = unseal(data, Index, _Preamble, {DELTA_FEATURE, *TREE_FEATURES}, label, "index")
     if flaw := _flaw(index):
         raise damaged(label, f"its index has {flaw}")
     return index

@@ -9,6 +9,7 @@ import msgspec
 
 from ..errors import UnsupportedError, damaged
 from .encodings import Count, Kind
+from .features import TREE_FEATURES
 from .grid import ceil_div
 from .layout import Layout
 from .limits import MAX_MANIFEST_BYTES, MAX_TENSORS
@@ -19,7 +20,7 @@ from .table import PAGE_ROWS
 DELTA_FEATURE = "delta"
 QUANTIZED_FEATURE = "quantized"
 SPARSE_FEATURE = "sparse_residual"
-KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE, SPARSE_FEATURE})
+KNOWN_FEATURES = frozenset({DELTA_FEATURE, QUANTIZED_FEATURE, SPARSE_FEATURE, *TREE_FEATURES})
 
 # The key of the metadata under which the checkpoint manager keeps a step's record.
 STEP_KEY = "tensorstore_ckpt.step"

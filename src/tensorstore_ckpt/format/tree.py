@@ -13,7 +13,9 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from ..errors import UnsupportedError
+from .composites import Composite
 from .pytrees import Pytree, pytree_of
+from .values import enum_member
 
 Keys: TypeAlias = tuple[Any, ...]
 Children: TypeAlias = list[tuple[Any, Any]]
@@ -41,6 +43,8 @@ def key_text(key: object) -> str:
     # `str()` of an enum member is its name, but its value is what is stored.
     if isinstance(key, str):
         return str.__str__(key)
+    if not isinstance(key, int | float | bytes | tuple) and (member := enum_member(key)):
+        return f"{member.class_name}.{member.name}"
     try:
         return int.__repr__(key) if isinstance(key, int) and not isinstance(key, bool) else str(key)
     except ValueError:  # Python prints no integer of over 4,300 digits.
@@ -88,8 +92,10 @@ def children(value: Any) -> Children | None:
         return list(value.items())
     if is_named_tuple(value):
         return list(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | collections.deque):
         return list(enumerate(value))
+    if type(value) is Composite:
+        return list(value.parts.items())
     if is_namespace(value):
         return list(vars(value).items())
     if pytree := _as_jax_has_it(value):
@@ -133,6 +139,10 @@ def rebuild(branch: Any, items: Children) -> Any:
         for key, value in items:
             rebuilt[key] = value
         return rebuilt
+    if type(branch) is Composite:
+        return dataclasses.replace(branch, parts=dict(items))
+    if isinstance(branch, collections.deque):
+        return collections.deque([value for _, value in items], branch.maxlen)
     if is_named_tuple(branch):
         return branch._make(value for _, value in items)
     is_own_container = type(branch) not in (list, tuple) and isinstance(branch, Mapping | list | tuple)
@@ -244,6 +254,16 @@ def ref_indexes(tree: Any) -> list[int]:
         elif type(child) not in _SCALARS:
             indexes += ref_indexes(child)
     return indexes
+
+
+def composite_parts(tree: Any) -> list[int]:
+    """The indexes of the tensors that are parts of others."""
+    if type(tree) is Composite:
+        return ref_indexes(tree)
+    if is_scalar_list(tree):
+        return []
+    inner = tree.values() if type(tree) is dict else [child for _, child in children(tree) or ()]
+    return [index for child in inner if type(child) is not TensorRef for index in composite_parts(child)]
 
 
 def fill_refs(tree: Any, values: Mapping[int, Any]) -> Any:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import io
 import keyword
 import math
 import re
 import struct
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
@@ -16,10 +18,13 @@ import msgspec
 import numpy as np
 
 from ..errors import UnsupportedError, UsageError, damaged
+from .composites import KINDS, Composite, composite_of
 from .dtypes import DTYPES, from_numpy
+from .features import VALUE_TAGS
 from .limits import MAX_NESTING
 from .manifest import escape_text, unescape_text
 from .tree import Children, HoldsTree, Keys, TensorRef, children, is_named_tuple, is_namespace, location, named_tuple
+from .values import decode_value, encode_value
 
 # Given a value that is not plain, returns its index as a tensor, or None if it is no tensor.
 FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
@@ -42,15 +47,19 @@ class TreeEncoder:
         self._root = root
         self._find_tensor = find_tensor
         self._ancestors: list[int] = []
+        # Where the composite tensors stand.
+        self.composites: list[Keys] = []
 
     def encode(self, value: Any, keys: Keys = (), tensors: bool = True) -> Any:
         """`value` as data for a JSON encoder. Keys and set members may hold no `tensors`."""
+        record = None
         if type(value) is not np.ndarray:
             if isinstance(value, HoldsTree):
                 value = value.__saved_state__()
             if (node := _encode_plain(value)) is not _NOT_PLAIN:
                 return node
-        if tensors and (index := self._find_tensor(keys, value)) is not None:
+            record = composite_of(value)
+        if tensors and record is None and (index := self._find_tensor(keys, value)) is not None:
             return {"$tensor": index}
         if id(value) in self._ancestors:
             raise UnsupportedError(f"{location(self._root, keys)} contains itself. Remove the cycle.")
@@ -58,9 +67,27 @@ class TreeEncoder:
             raise UnsupportedError(f"{location(self._root, keys)} is nested over {MAX_NESTING} deep. Flatten it.")
         self._ancestors.append(id(value))
         try:
-            return self._branch(value, keys, tensors)
+            if record and not (tensors and self._find_tensor is not _no_tensors):
+                raise self._refusal(value, keys)
+            return self._composite(record, keys) if record else self._branch(value, keys, tensors)
         finally:
             self._ancestors.pop()
+
+    def _composite(self, record: Composite, keys: Keys) -> Any:
+        self.composites.append(keys)
+        context = self.encode(record.context, keys, tensors=False)
+        parts = self._pairs([(name, self.encode(part, (*keys, name))) for name, part in record.parts.items()], keys)
+        return {"$composite": {"kind": record.kind, "shape": list(record.shape), "context": context, "parts": parts}}
+
+    def _value(self, value: Any, keys: Keys) -> Any:
+        if (found := encode_value(value)) is None:
+            raise self._refusal(value, keys)
+        tag, body = found
+        if tag == "$enum":
+            with contextlib.suppress(UnsupportedError):
+                return {tag: [self.encode(part, keys, tensors=False) for part in body]}
+            body = [*body[:2], None]  # Its name is enough to find a member whose value is a function.
+        return {tag: [self.encode(part, keys, tensors=False) for part in body] if type(body) is list else body}
 
     def mapping(self, items: Children, keys: Keys = ()) -> Any:
         """The node of a dict whose values are encoded already."""
@@ -72,7 +99,8 @@ class TreeEncoder:
         return [[self._key(key, keys), node] for key, node in items]
 
     def _key(self, key: Any, keys: Keys) -> Any:
-        if children(key) is not None and not isinstance(key, tuple):  # It would return as an unhashable dict.
+        # Neither would return as a key that equals it.
+        if isinstance(key, io.BytesIO) or (children(key) is not None and not isinstance(key, tuple)):
             raise self._refusal(key, (*keys, key))
         if isinstance(key, tuple):
             for part in key:
@@ -101,8 +129,11 @@ class TreeEncoder:
         if isinstance(value, set | frozenset):
             members = sorted((self._key(member, keys) for member in value), key=msgspec.json.encode)
             return {"$set" if isinstance(value, set) else "$frozenset": members}
-        items = children(value)
-        if items is None or hasattr(type(value), "named_parameters"):  # A dataclass may be a torch module too.
+        if isinstance(value, deque):
+            return {"$deque": [self._each(range(len(value)), value, keys, tensors), _encode_plain(value.maxlen)]}
+        if (items := children(value)) is None:
+            return self._value(value, keys)
+        if hasattr(type(value), "named_parameters"):  # A dataclass may be a torch module too.
             raise self._refusal(value, keys)
         items = [(key, self.encode(child, (*keys, key), tensors)) for key, child in items]
         if is_named_tuple(value):
@@ -124,7 +155,7 @@ class TreeEncoder:
     def _refusal(self, value: object, keys: Keys) -> UnsupportedError:
         if hasattr(value, "state_dict"):
             remedy = "Save its state_dict() instead."
-        elif hasattr(value, "shape") and hasattr(value, "tolist"):
+        elif isinstance(value, Composite) or (hasattr(value, "shape") and hasattr(value, "tolist")):
             remedy = "A tensor can only be a value in the state; convert it with .tolist() to keep it here."
         else:
             remedy = "Convert it to tensors, numbers, strings, bytes, lists or dicts; nothing is ever pickled."
@@ -272,4 +303,17 @@ class _TreeDecoder:
                 return unescape_text(body)
             case "$path", _ if type(text := self.decode(body, depth)) is str:
                 return Path(text)
+            case "$deque", [list(items), most]:
+                most = self.decode(most, depth)
+                if most is None or (type(most) is int and most >= len(items)):
+                    return deque(self._each(items, depth), most)
+            case "$composite", {"kind": str(kind), "shape": list(shape), "context": context, "parts": parts}:
+                context, parts = _TreeDecoder(0).decode(context, depth), dict(self._pairs(parts, depth))
+                is_shape = all(type(length) is int and 0 <= length <= _MOST for length in shape)
+                if kind in KINDS and is_shape and type(context) is dict and all(type(name) is str for name in parts):
+                    return Composite(kind, tuple(shape), context, parts)
+            case _, str() if tag in VALUE_TAGS:
+                return decode_value(tag, body)
+            case _, list() if tag in VALUE_TAGS:
+                return decode_value(tag, _TreeDecoder(0)._each(body, depth))
         raise ValueError(f"bad {tag} node")

@@ -15,6 +15,7 @@ from ..arrays.encodings import check_indices, pack
 from ..arrays.staging import Destination, DeviceArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
+from ..format.composites import COPY_MARK
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind, Packed, SparseCoo
 from .base import Framework, Recipe
@@ -66,11 +67,11 @@ def _check_savable(tensor: Any) -> None:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError("it has no values yet. Initialise it, or leave it out.")
     if tensor.is_quantized:
-        raise UnsupportedError("it is a quantized tensor. Save its .dequantize(), or its .int_repr() and scales.")
+        raise UnsupportedError(f"it is quantized to {tensor.dtype}. Use its .dequantize().")
     if tensor.is_nested:
         raise UnsupportedError("it is a nested tensor. Save its .unbind().")
     if tensor.layout not in (torch.strided, torch.sparse_coo):
-        raise UnsupportedError(f"it has the layout {tensor.layout}. Save its .to_sparse_coo() or .to_dense().")
+        raise UnsupportedError(f"it has the layout {tensor.layout}. Use its .to_sparse_coo() or .to_dense().")
     if tensor.dtype not in _FROM_TORCH:
         raise UnsupportedError(f"the format has no type {tensor.dtype}. Save its .view(torch.uint8).")
     if tensor.dtype == _FLOAT4_PAIRS and (tensor.is_sparse or not tensor.ndim):
@@ -179,6 +180,10 @@ class TorchFramework(Framework):
 
     def is_staged(self, device: Any) -> bool:
         return bus_to(device) is not None
+
+    def check_writable(self, tensor: Any) -> None:
+        if COPY_MARK in vars(tensor):
+            raise UnsupportedError("it is a part of a quantized tensor, which torch only copies. Load a new one.")
 
     def writable(self, tensor: Any) -> Destination | None:
         if tensor.is_sparse or tensor.dtype == _FLOAT4_PAIRS:

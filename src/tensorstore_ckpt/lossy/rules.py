@@ -164,6 +164,8 @@ class RuleList:
             pattern for rule in filter(is_lossy, self.rules) for pattern in rule.exclude
         )
         self.lossy = any(map(is_lossy, self.rules))
+        # The names of tensors that no lossy rule may take.
+        self.exact: set[str] = set()
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)
@@ -178,6 +180,7 @@ class RuleList:
         for rule in self.rules:
             if (
                 any(matches(name, rule.pattern) for name in names)
+                and (self.exact.isdisjoint(names) or not is_lossy(rule))
                 and (rule.chunks is None or len(rule.chunks) == axes)
                 and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
             ):

@@ -49,6 +49,7 @@ class LossySource(Source):
         self._model_cuts: dict[Rule, Cut] = {}
         self._members: dict[Rule, list[Array]] = {}
         self._changed: dict[str, TensorData] = {}
+        rules.exact |= source.part_names()
         tensors = tied_names(source)
         self._ties = [names for names, _ in tensors if names[1:]]
         for names, data in tensors:
@@ -113,6 +114,9 @@ class LossySource(Source):
 
     def tensor(self, index: int) -> TensorData:
         return self._changed.get(self.names[index]) or self._source.tensor(index)
+
+    def part_names(self) -> set[str]:
+        return self._source.part_names()
 
     def ties(self) -> list[list[str]]:
         return self._ties

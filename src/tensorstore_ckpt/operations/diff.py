@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
 from ..foreign.model_files import FILES_KEY, unpack_files
 from ..foreign.source import ForeignSource
+from ..format.composites import Composite
 from ..format.dtypes import NDArray
 from ..format.encodings import RandomKey, SparseCoo
 from ..format.tree import TensorRef, nodes, tensor_name
@@ -159,7 +161,11 @@ def _distances(old: NDArray, new: NDArray, kind: str) -> NDArray:
 def _typed_nodes(tree: Any) -> Iterator[tuple[tuple[str, ...], _Node]]:
     """Each branch and leaf by its path of typed keys. Names would confuse 0 with "0", and "a/b" with "a" and "b"."""
     for keys, node, items in nodes(tree):
-        if items is not None:
+        if type(node) is Composite:
+            content = _typed([node.kind, node.shape, node.context])
+        elif isinstance(node, deque):
+            content = f"deque of up to {node.maxlen}"
+        elif items is not None:
             content = next((kind.__name__ for kind in (Mapping, list, tuple) if isinstance(node, kind)), "Namespace")
         else:
             content = _TENSOR if isinstance(node, TensorRef) else _typed(node)

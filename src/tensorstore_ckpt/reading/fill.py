@@ -11,13 +11,16 @@ import numpy as np
 
 from ..arrays.allocation import allocate
 from ..arrays.tensor_data import TensorData, known_equal, same_values
-from ..errors import CheckpointError, UnsupportedError
+from ..errors import CheckpointError, UnsupportedError, UsageError
+from ..format.composites import Composite, composite_of
 from ..format.dtypes import NDArray
 from ..format.grid import Box, box_shape, whole_box
 from ..frameworks.base import Framework
 from ..frameworks.registry import framework_of
 from ..lossy.source import NEGLIGIBLE_UNDERFLOW
 from ..parallel import Workers
+from ..state.live import describe_tensor, is_tensor
+from ..state.reviving import misfit_of
 from .engine import Reader, Reads, reading_ahead
 
 UNCHANGED = "Nothing was changed."
@@ -69,6 +72,31 @@ class Fill:
             return same_values(first, second)
         values = (data.dense().values(self.box).tobytes() for data in (first, second))
         return first.dtype is second.dtype and next(values) == next(values)
+
+
+def part_fills(name: str, saved: Composite, target: Any, writes: bool = True) -> list[Fill]:
+    """One for each ordinary tensor inside `target`. It refuses a target that is not made as the saved tensor was."""
+
+    def misfit(cause: str) -> UsageError:
+        return UsageError(f"{name} {cause}. {UNCHANGED} Build or quantize it as it was when it was saved.")
+
+    if cause := misfit_of(saved, target):
+        raise misfit(cause)
+    fills = []
+    for key, live in getattr(composite_of(target), "parts", {}).items():
+        if record := composite_of(part := saved.parts[key]):
+            fills += part_fills(f"{name}.{key}", record, live, writes)
+            continue
+        if not is_tensor(part):
+            raise misfit(f"has a tensor {key!r}, but a {type(part).__name__} was saved")
+        try:
+            fills.append(fill := Fill.of(f"{name}.{key}", describe_tensor(part), live, writes=writes))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"Cannot load {name}.{key} in place: {error} {UNCHANGED}") from None
+        ours, theirs = (f"{data.dtype.name} {data.shape}" for data in (fill.live, fill.saved))
+        if ours != theirs:
+            raise misfit(f"has its {key!r} as {ours}, but {theirs} was saved")
+    return fills
 
 
 class FillPlan:

@@ -10,13 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import CheckpointError, UnsupportedError, UsageError
+from ..format.composites import SUBCLASS, Composite, composite_of, is_wrapper
 from ..format.grid import Shape
 from ..state import modules
 from ..state.fit import FitReport, compare
 from ..state.live import describe_tensor, is_tensor
 from ..state.matching import NameMatcher, bare_module_name, unwrapped
 from ..state.modules import shape_of
-from .fill import PARTLY_OVERWRITTEN, UNCHANGED, Fill, FillPlan, conflict
+from ..state.reviving import Reviver, has_stand_ins
+from .fill import PARTLY_OVERWRITTEN, UNCHANGED, Fill, FillPlan, conflict, part_fills
 
 _UNWRITTEN = 0xA5
 _RETYPE = " Give it another type."
@@ -31,9 +33,12 @@ class ModuleFill:
         """The tensors in `saved` may be lazy, and `read` gives their values. `all_saved` is before any prefix."""
         self._model, self._read, self._all_saved = model, read, all_saved
         self._entries = modules.entries_of(model)
-        self._converting, self._forgiving = modules.converting_parts(model), modules.forgiving_parts(model)
         names = NameMatcher(self._entries).rewrapped(saved, modules.may_be_data_parallel(model))
         self._saved = {names[name]: value for name, value in saved.items()}
+        # A subclass's tensor takes a saved record part by part. Anything else it must convert.
+        dense = {id(self._entries.get(name)) for name, value in self._saved.items() if type(value) is not Composite}
+        in_place = {id(value) for value in self._entries.values() if is_wrapper(value)} - dense
+        self._converting, self._forgiving = modules.converting_parts(model, in_place), modules.forgiving_parts(model)
         self._versions = getattr(saved, "_metadata", None)
         if self._versions is not None and list(self._saved) != list(saved):
             bare = {bare_module_name(name): version for name, version in self._versions.items()}
@@ -110,20 +115,24 @@ class ModuleFill:
             tensor, streams = self._entries[names[0]], names[0] in self._streamed
             if tensor.is_meta and (found or not (streams or unfilled.intersection(names))):
                 tensor = self._new.setdefault(id(tensor), _made_like(tensor, device))
-                if not streams:
+                if not streams and not is_wrapper(tensor):
                     _bytes_of(tensor).fill_(_UNWRITTEN)
                     self._blank.append((tensor, _version(tensor), self._entries[names[0]]))
             alike = [name for name in found if _saved_shape(self._saved[name]) == shape_of(tensor)]
+            records = {name: self._saved[name] for name in alike if type(self._saved[name]) is Composite}
             streams = streams and alike == found and not tensor.is_sparse
+            streams = streams and all(record.kind == SUBCLASS for record in records.values())
+            parts = [fill for n, record in records.items() for fill in part_fills(label(n), record, tensor, streams)]
+            whole = [name for name in alike if name not in records]
             try:
-                fills = [Fill.of(label(n), describe_tensor(self._saved[n]), tensor, writes=streams) for n in alike]
+                fills = [Fill.of(label(n), describe_tensor(self._saved[n]), tensor, writes=streams) for n in whole]
             except UnsupportedError as error:
                 if refuse:
                     raise UnsupportedError(f"Cannot load {alike[0]!r} in place: {error} {UNCHANGED}") from None
                 fills, streams = [], False
             if not streams:
                 self._streamed.difference_update(names)
-            for fill in fills:
+            for fill in (*fills, *parts):
                 _add(plan, fill, refuse)
 
     def finish(self) -> None:
@@ -157,6 +166,8 @@ class ModuleFill:
         own = {name: self._new.get(id(self._entries[name]), self._entries[name]) for name in kept if name in saved}
         wanted = (name for name in saved if name not in own and (name in self._entries or self._is_converted(name)))
         read = self._read({name: saved[name] for name in wanted})
+        if has_stand_ins(read):
+            read = Reviver(self._entries).revived(read)
         if trial:  # A hook may change in place what it is given, which it will be given again.
             read = {name: value if shape_of(value) is None else value.clone() for name, value in read.items()}
         return {**saved, **own, **read}
@@ -218,6 +229,8 @@ def _is_extra_state(name: str) -> bool:
 
 
 def _saved_shape(value: Any) -> Shape | None:
+    if type(value) is Composite:
+        return value.shape
     torch = sys.modules["torch"]
     return describe_tensor(value).shape if is_tensor(value) and not torch.is_tensor(value) else shape_of(value)
 
@@ -232,10 +245,15 @@ def _are_cast(values: Any, tensor: Any) -> bool:
 
 def _made_like(template: Any, device: Any) -> Any:
     torch = sys.modules["torch"]
-    tensor = torch.empty_like(template, device=device or "cpu", requires_grad=False)
+    if is_wrapper(template) and (record := composite_of(template)):
+        from ..frameworks.torch_composites import built_like
+
+        tensor = built_like(template, {name: _made_like(part, device) for name, part in record.parts.items()})
+    else:
+        tensor = torch.empty_like(template, device=device or "cpu", requires_grad=False)
     if isinstance(template, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, template.requires_grad)
-    vars(tensor).update(vars(template))
+    vars(tensor).update(vars(template) | vars(tensor))
     return tensor
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, MutableMapping, Set
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from ..arrays.joined import JoinedArray
 from ..arrays.source import Source
 from ..errors import MissingNameError, UnsupportedError, UsageError, suggestion, warn
 from ..format.checksums import digest
+from ..format.composites import SUBCLASS, Composite, composite_of
 from ..format.grid import whole_box
 from ..format.paths import name_bytes
 from ..format.tree import (
@@ -30,6 +31,7 @@ from ..frameworks.base import Framework
 from ..frameworks.registry import framework_named, framework_of
 from ..frameworks.torch_distributed import blocks_of, is_distributed
 from ..state.matching import NameMatcher
+from ..state.reviving import Reviver, has_stand_ins, misfit_of
 from .engine import read_tensors, request_for
 from .fill import UNCHANGED, Fill, FillPlan
 from .template import restore
@@ -54,10 +56,17 @@ class TreeFill:
         # The places of the template's own entries that could be added to another rank's.
         self.claims: set[bytes] = set()
         self._claimed: Set[bytes] = set()
-        self._finish = self._match(template, source.tree(), ())
+        tree = source.tree()
+        self._reviver = Reviver(template, source.label) if has_stand_ins(tree) else None
+        self._finish = self._match(template, tree, ())
+
+    def _revived(self, value: Any, keys: Keys) -> Any:
+        return self._reviver.revived(value, keys) if self._reviver else value
 
     def _match(self, template: Any, saved: Any, keys: Keys) -> Callable[[], Any]:
         """Returns what gives the template's new value, once the tensors have been read."""
+        if type(saved) is Composite and (framework_of(template) or type(template) is Composite):
+            return self._match_composite(template, saved, keys)
         if framework := framework_of(template):
             return self._match_tensor(template, framework, saved, keys)
         wanted, found = children(template), children(saved)
@@ -66,13 +75,14 @@ class TreeFill:
         by_key = isinstance(template, MutableMapping) and isinstance(saved, Mapping) and not isinstance(saved, Counter)
         if by_key and not (met and not _tensors(template)):
             return self._match_mapping(template, saved, keys)
-        if not _tensors(template):
+        is_window = isinstance(template, deque) and len(template) != len(found or ())
+        if is_window or not _tensors(template):
             holder = None if met else template
-            if ref_indexes(saved) or type(template) in (list, tuple) or isinstance(template, Mapping):
+            if ref_indexes(saved) or type(template) in (list, tuple, deque) or isinstance(template, Mapping):
                 take = self._take(saved, keys)
                 return lambda: _adopt(holder, take())
             typed = restore(template, saved, lambda keys, ref, leaf: ref, keys)  # A dataclass or an enum stays one.
-            return partial(_adopt, holder, typed)
+            return partial(_adopt, holder, self._revived(typed, keys))
         if wanted is None or found is None or len(wanted) != len(found):
             raise self._misfit(keys, f"is a {type(template).__name__} unlike what was saved there")
         values = dict(
@@ -95,7 +105,7 @@ class TreeFill:
                 raise self._missing((*keys, key), saved)
         # The caller may leave tensors out, but an empty mapping asks for all that was saved in it.
         beside = [key for key in saved if keys and key not in template and not (template and ref_indexes(saved[key]))]
-        added = [(key, self._take(saved[key], (*keys, key))) for key in beside]
+        added = [(self._revived(key, keys), self._take(saved[key], (*keys, key))) for key in beside]
         if keys and self._ranks > 1:
             self.claims.update(_claim(keys, key) for key in template if not isinstance(saved.get(key), TensorRef))
         late = [(key, self._take(saved["state"][key], (*keys, "state", key))) for key in stepless]
@@ -121,7 +131,27 @@ class TreeFill:
                     "with torch.distributed.checkpoint.state_dict.get_state_dict, which makes them."
                 )
             self._made[index] = None
-        return lambda: replace_refs(saved, lambda _, ref: self._made[ref.index])
+        return partial(self._taken, saved, keys)
+
+    def _taken(self, saved: Any, keys: Keys) -> Any:
+        return self._revived(replace_refs(saved, lambda _, ref: self._made[ref.index]), keys)
+
+    def _match_composite(self, template: Any, saved: Composite, keys: Keys) -> Callable[[], Any]:
+        if cause := misfit_of(saved, template):
+            raise self._misfit(keys, cause)
+        if saved.kind != SUBCLASS:  # It cannot be written in place.
+            self._made |= dict.fromkeys(ref_indexes(saved))
+            return partial(self._taken, saved, keys)
+        parts = getattr(composite_of(template), "parts", {})
+        finishes = {name: self._match(part, saved.parts[name], (*keys, name)) for name, part in parts.items()}
+
+        def finish() -> Any:
+            for name, finish_part in finishes.items():
+                if (part := finish_part()) is not parts[name]:
+                    setattr(template, name, part)
+            return template
+
+        return finish
 
     def _match_tensor(self, template: Any, framework: Framework, saved: Any, keys: Keys) -> Callable[[], Any]:
         if not isinstance(saved, TensorRef):
@@ -203,6 +233,9 @@ def _adopt(template: Any, loaded: Any) -> Any:
     """The template with what `loaded` holds, if it is a branch that can change. Otherwise `loaded`."""
     if isinstance(template, list) and isinstance(loaded, list):
         template[:] = loaded
+    elif isinstance(template, deque) and isinstance(loaded, deque) and template.maxlen == loaded.maxlen:
+        template.clear()
+        template.extend(loaded)
     elif isinstance(template, Counter) and isinstance(loaded, Counter):
         template.clear()
         template.update(loaded)

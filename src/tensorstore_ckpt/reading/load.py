@@ -17,11 +17,12 @@ from ..frameworks.registry import framework_named, framework_of
 from ..lossy.rules import RuleList, Rules
 from ..lossy.source import LossySource, cast_warnings
 from ..progress import Progress, ProgressArgument
+from ..state.reviving import has_stand_ins, revived
 from ..storage.urls import StorageOptions
 from .checkpoint import AnySource, opened
 from .engine import Request, read_tensors, request_for
 from .small_tensors import read_small
-from .template import check_shape, restore
+from .template import Beside, check_shape, restore
 from .views import narrowed
 
 # A process may hold about 65,000 mappings, so the small tensors of a very long list are read instead.
@@ -75,13 +76,16 @@ def load(
                 build=lambda branch, items: None,  # The caller's classes may check what they are given.
             )
             in_turn = map(loading.read(threads, progress).__getitem__, requests)
-            return restore(like, tree, lambda keys, ref, template: next(in_turn))
-        indexes = ref_indexes(tree)
-        values = read_small(source, indexes, loading.destination, target)
-        rest = {index: loading.add(index) for index in indexes if index not in values}
-        read = loading.read(threads, progress, sum([value.nbytes for value in values.values()]) if progress else 0)
-        values.update({index: read[request] for index, request in rest.items()})
-        return fill_refs(tree, values)
+            state = restore(like, tree, lambda keys, ref, template: next(in_turn))
+        else:
+            indexes = ref_indexes(tree)
+            castable = [index for index in indexes if index not in loading.uncast] if loading.uncast else indexes
+            values = read_small(source, castable, loading.destination, target)
+            rest = {index: loading.add(index) for index in indexes if index not in values}
+            read = loading.read(threads, progress, sum([value.nbytes for value in values.values()]) if progress else 0)
+            values.update({index: read[request] for index, request in rest.items()})
+            state = fill_refs(tree, values)
+        return revived(state, like, source.label) if has_stand_ins(tree) else state
 
 
 @contextmanager
@@ -104,6 +108,7 @@ class _Loading:
         self._requests: list[Request] = []
         self._request_numbers: dict[Hashable, int] = {}
         self._devices: dict[str, Any] = {}
+        self.uncast = {source.indexes[name] for name in source.part_names()} if dtype else set()
 
     def destination(self, saved_as: str) -> tuple[Framework, Any]:
         kind = framework_named(self._framework or saved_as)
@@ -115,16 +120,21 @@ class _Loading:
 
     def add(self, index: int, template: Any = None, keys: Keys = ()) -> int:
         """Returns the number of the tensor's request."""
+        has_shape = not isinstance(template, Beside)
+        template = template if has_shape else template.tensor
         data, template_kind = self._source.tensor(index), framework_of(template)
         kind, where = self.destination(template_kind.name if template_kind else data.kind.framework)
         if template_kind is not None:
-            check_shape(keys, template, _shapes(data))
+            if has_shape:
+                check_shape(keys, template, _shapes(data))
             where = kind.device_of(template) if self._device is None and kind is template_kind else where
-        request = self._request_numbers.setdefault((data.identity or index, kind.name, where), len(self._requests))
+        dtype = None if index in self.uncast else self._dtype
+        key = (data.identity or index, kind.name, where, dtype)
+        request = self._request_numbers.setdefault(key, len(self._requests))
         if request == len(self._requests):
             name = self._source.names[index]
             mapped = self._mmap and (request < _MANY_MAPPINGS or data.nbytes >= _WORTH_A_MAPPING)
-            self._requests.append(request_for(name, data, kind, self._dtype, where, mapped))
+            self._requests.append(request_for(name, data, kind, dtype, where, mapped))
         return request
 
     def read(self, threads: int | None, progress: ProgressArgument, done: int = 0) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..arrays.source import LazyTensor, Source, lazy_tree
 from ..errors import NotFoundError, UsageError, warn
+from ..format.composites import Composite
 from ..frameworks.registry import framework_named
 from ..state.fit import FitReport
 from ..state.live import LiveSource, is_tensor
@@ -91,7 +92,11 @@ def _fill_of(model: Any, whole: Source, prefix: str | None, rename: Rename | Non
     # Entries such as extra state may be plain values or subtrees. Other plain values are no business of the model.
     wanted = {name for name, value in entries_of(model).items() if not is_tensor(value)}
     top = tree.items() if isinstance(tree, Mapping) else ()
-    others = {key: value for key, value in top if key in wanted or str(key).endswith("_extra_state")}
+    others = {
+        key: value
+        for key, value in top
+        if key in wanted or str(key).endswith("_extra_state") or type(value) is Composite
+    }
     saved: Any = OrderedDict(
         (name, LazyTensor(source, index))
         for index, name in enumerate(source.names)

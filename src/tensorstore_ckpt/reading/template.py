@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import enum
+from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import UsageError, suggestion
+from ..format.composites import SUBCLASS, Composite, composite_of
 from ..format.tree import Children, Keys, TensorRef, children, is_scalar_list, location, rebuild, replace_refs
+from ..format.values import EnumMember
 from ..frameworks.registry import framework_of
+from ..state.reviving import misfit_of
 
 # Given the keys, the saved tensor and the template's leaf (or None), returns what stands there in the result.
 Leaf: TypeAlias = Callable[[Keys, TensorRef, Any], Any]
 Build: TypeAlias = Callable[[Any, Children], Any]
+
+
+class Beside(NamedTuple):
+    """In place of a template's leaf: it gives the framework and the device, but no shape."""
+
+    tensor: Any
 
 
 def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build = rebuild) -> Any:
@@ -21,12 +32,16 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build
         raise UsageError(f"{location('like', keys)} is a module, which would stay as it is. Use load_into or restore.")
     if is_scalar_list(template) and is_scalar_list(saved) and 0 < len(template) == len(saved):
         return type(template)(saved)
-    is_tensor = framework_of(template) is not None
+    is_tensor = isinstance(template, Beside) or framework_of(template) is not None
+    if type(saved) is Composite:
+        return _composite(template if is_tensor else None, saved, leaf, keys)
     wanted, found = None if is_tensor else children(template), children(saved)
-    if wanted is None or (not wanted and isinstance(template, dict | list)):
+    # How far a window has filled is no part of its form.
+    is_window = isinstance(template, deque) and len(template) != len(found or ())
+    if wanted is None or is_window or (not wanted and isinstance(template, dict | list)):
         if isinstance(saved, TensorRef):
             return leaf(keys, saved, template if is_tensor else None)
-        if is_tensor and (found is not None or len(template.shape)):
+        if is_tensor and (found is not None or len(getattr(template, "shape", ()))):
             raise _mismatch(keys, f"is a tensor, but a {type(saved).__name__} was saved there")
         if isinstance(template, enum.Enum):
             return _member(type(template), saved, keys)
@@ -38,9 +53,23 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build
     return build(template, [(key, restore(ours, theirs, leaf, (*keys, key), build)) for key, (ours, theirs) in pairs])
 
 
+def _composite(template: Any, saved: Composite, leaf: Leaf, keys: Keys) -> Composite:
+    """Still a record, but with its parts on the template's device."""
+    parts = {}
+    if template is not None and saved.kind == SUBCLASS:
+        if cause := misfit_of(saved, template):
+            raise _mismatch(keys, cause)
+        parts = getattr(composite_of(template), "parts", {})
+    elif template is not None:  # The number of its entries may differ, so its parts say only where they belong.
+        check_shape(keys, template, (saved.shape,))
+        parts = dict.fromkeys(saved.parts, Beside(template))
+    items = {name: restore(parts.get(name), part, leaf, (*keys, name)) for name, part in saved.parts.items()}
+    return replace(saved, parts=items)
+
+
 def _paired(template: Any, wanted: Children, found: Children, saved: Any, keys: Keys) -> Children:
     """For each key, the template's child and the saved one."""
-    if type(saved) in (list, tuple) and isinstance(template, list | tuple):
+    if type(saved) in (list, tuple) and isinstance(template, list | tuple | deque):
         if len(wanted) != len(found):
             raise _mismatch(keys, f"has {len(wanted)} items, but {len(found)} were saved")
         found = [(key, child) for (key, _), (_, child) in zip(wanted, found, strict=True)]
@@ -56,6 +85,10 @@ def _paired(template: Any, wanted: Children, found: Children, saved: Any, keys: 
 
 
 def _member(kind: type[enum.Enum], value: Any, keys: Keys) -> enum.Enum:
+    if isinstance(value, EnumMember):
+        if (member := value.of(kind)) is None:
+            raise _mismatch(keys, f"is a {kind.__name__}, which has no member {value.name!r}")
+        return member
     try:
         return kind(value)
     except ValueError:

@@ -57,7 +57,10 @@ class LiveSource(Source):
         self._tensors: list[TensorData | None] = []
         # Identities hold addresses, which mean something only while their owners live.
         self.owners: list[Any] = []
-        self.node = TreeEncoder(root, self._find_tensor).encode(state, keys)
+        encoder = TreeEncoder(root, self._find_tensor)
+        self.node = encoder.encode(state, keys)
+        inside = set(encoder.composites)
+        self._parts = {name for name, path in self.keys.items() if path[:-1] in inside} if inside else set()
 
     @staticmethod
     def of(state: Any) -> LiveSource:
@@ -98,7 +101,10 @@ class LiveSource(Source):
         if self.shared_memory is None:
             return super().__reduce__()
         tensors = [self.tensor(index) for index in range(len(self.names))]
-        return LiveSource, ({},), {"names": self.names, "node": self.node, "_tensors": tensors}
+        return LiveSource, ({},), {"names": self.names, "node": self.node, "_tensors": tensors, "_parts": self._parts}
+
+    def part_names(self) -> set[str]:
+        return self._parts
 
     def ordinary_array(self, index: int) -> NDArray | None:
         return self.owners[index] if self._tensors[index] is None else None

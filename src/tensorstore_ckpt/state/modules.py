@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -63,18 +63,24 @@ def _parts(model: Any, counts: Callable[[Any], object]) -> dict[str, Any]:
     return parts
 
 
-def _converts(module: Any) -> bool:
+def _converts(module: Any, in_place: Container[int] = ()) -> bool:
     torch = sys.modules["torch"]
-    odd = any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in _own_tensors(module))
+    plain = (torch.Tensor, torch.nn.Parameter)
+    odd = any(type(tensor) not in plain and id(tensor) not in in_place for tensor in _own_tensors(module))
     hooked = module._load_state_dict_pre_hooks or module._state_dict_hooks
     # torch sets extra state before it fills the children, which that may build anew.
     early = module._modules and _overrides(module, "set_extra_state")
     return bool(odd or hooked or early or _overrides(module, "_load_from_state_dict", "_save_to_state_dict"))
 
 
-def converting_parts(model: Any) -> dict[str, Any]:
-    """Those that may change names or values as they load, so that only `load_state_dict` can fill them."""
-    return {"": model} if _overrides(model, "load_state_dict", "state_dict") else _parts(model, _converts)
+def converting_parts(model: Any, in_place: Container[int] = ()) -> dict[str, Any]:
+    """Those that may change names or values as they load, so that only `load_state_dict` can fill them.
+
+    `in_place` has the ids of the tensors of subclasses that need no conversion.
+    """
+    if _overrides(model, "load_state_dict", "state_dict"):
+        return {"": model}
+    return _parts(model, partial(_converts, in_place=in_place))
 
 
 def forgiving_parts(model: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import msgspec
 
 from ..containers.base import SmallArrays
 from ..format.encodings import Kind, Quantized
+from ..format.features import tree_features
 from ..format.identity import array_hash, checkpoint_id, small_array_hashes
 from ..format.layout import Layout
 from ..format.manifest import (
@@ -121,18 +122,20 @@ class Catalog:
             b"".join(self._hashes[first : first + len(kind.suffixes)]) if kind.encoding else self._hashes[first]
             for kind, first in zip(self._kinds, self._first_arrays, strict=True)
         ]
+        tree = msgspec.Raw(msgspec.json.encode(tree))
         return Manifest(
             format="tensorstore_ckpt",
             version=FORMAT_VERSION,
             features=[DELTA_FEATURE] * is_delta
             + [QUANTIZED_FEATURE] * any(isinstance(kind.encoding, Quantized) for kind in kinds)
-            + [SPARSE_FEATURE] * any(layout.residual == "sparse" for layout in self._layouts),
+            + [SPARSE_FEATURE] * any(layout.residual == "sparse" for layout in self._layouts)
+            + tree_features(tree, metadata),
             id=checkpoint_id(self._names, [kind.encoding for kind in self._kinds], hashes),
             write_id=write_id,
             created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             writer=f"tensorstore_ckpt {__version__}",
             metadata=metadata,
-            tree=msgspec.Raw(msgspec.json.encode(tree)),
+            tree=tree,
             kinds=list(kinds),
             layouts=list(self._layouts),
             tensors=tensors,

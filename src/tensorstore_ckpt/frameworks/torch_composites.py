@@ -1,0 +1,89 @@
+"""torch's tensors from the parts that `format.composites` takes out of them."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from ..format.composites import PER_CHANNEL, PER_TENSOR, SPARSE_INDICES, Composite, composite_of
+
+# A fresh optimizer has no state whose class could serve. Each of these classes is used only if it is imported already.
+_OPTIMIZER_STATES = {
+    "OptimState8bit": "torchao.optim.subclass_8bit",
+    "OptimState4bit": "torchao.optim.subclass_4bit",
+    "OptimStateFp8": "torchao.optim.subclass_fp8",
+}
+
+
+def built(record: Composite) -> Any:
+    """The tensor, or the record if its class is not at hand. Raises `ValueError` if the parts do not fit together."""
+    try:
+        if record.kind in SPARSE_INDICES:
+            tensor = _sparse(record)
+        elif record.kind in (PER_TENSOR, PER_CHANNEL):
+            tensor = _quantized(record)
+        else:
+            return _optimizer_state(record)
+    except (RuntimeError, LookupError, TypeError, ArithmeticError) as error:
+        raise ValueError(error) from None
+    if tuple(tensor.shape) != record.shape:
+        raise ValueError("its parts have another shape")
+    return tensor
+
+
+def built_like(template: Any, parts: dict[str, Any]) -> Any:
+    """A subclass's tensor with the class and the attributes of `template`."""
+    _, attributes = template.__tensor_flatten__()
+    return type(template).__tensor_unflatten__(dict(parts), attributes, template.shape, template.stride())
+
+
+def _optimizer_state(record: Composite) -> Any:
+    """Also the record if this release of torchao makes something else of it."""
+    kind = getattr(sys.modules.get(_OPTIMIZER_STATES.get(record.label, "")), record.label, None)
+    if record.label not in _OPTIMIZER_STATES or kind is None:
+        return record
+    try:
+        tensor = kind.__tensor_unflatten__(dict(record.parts), record.context["attributes"], record.shape, None)
+    except (AssertionError, RuntimeError, LookupError, TypeError, ValueError, ArithmeticError):
+        return record
+    found = composite_of(tensor)
+    return tensor if found and (found.shape, found.context) == (record.shape, record.context) else record
+
+
+def _quantized(record: Composite) -> Any:
+    codes, scales, zero_points = (record.parts[name] for name in ("codes", "scales", "zero_points"))
+    if codes.dtype not in (torch.int8, torch.uint8, torch.int32):
+        raise ValueError(f"its codes are {codes.dtype}")
+    if record.kind == PER_TENSOR:
+        return torch._make_per_tensor_quantized_tensor(codes, scales.item(), zero_points.item())
+    axis = record.context["axis"]
+    if axis < 0 or not scales.shape == zero_points.shape == (codes.shape[axis],):
+        raise ValueError("it lacks a scale and a zero point for each channel")
+    return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, axis)
+
+
+def _sparse(record: Composite) -> Any:
+    """torch trusts the indices. Its own check would also refuse unsorted ones, which its operations make."""
+    names = SPARSE_INDICES[record.kind]
+    starts, indices, values = (record.parts[name] for name in (*names, "values"))
+    axis, count = starts.ndim - 1, indices.shape[-1]
+    batch, sides, dense = record.shape[:axis], record.shape[axis : axis + 2], record.shape[axis + 2 :]
+    block = tuple(values.shape[axis + 1 : axis + 3]) if record.kind in ("sparse_bsr", "sparse_bsc") else ()
+    (rows, spare_rows), (columns, spare_columns) = map(divmod, sides, block or (1, 1))
+    compressed, other = (rows, columns) if names[0] == "crow_indices" else (columns, rows)
+    if (
+        (starts.shape, indices.shape) != ((*batch, compressed + 1), (*batch, count))
+        or values.shape != (*batch, count, *block, *dense)
+        or spare_rows + spare_columns
+        or (starts.dtype, indices.dtype) not in ((torch.int32, torch.int32), (torch.int64, torch.int64))
+    ):
+        raise ValueError("its parts have the wrong shapes or types")
+    rises = (starts[..., 0] == 0).all() and (starts[..., -1] == count).all()
+    if not (rises and (starts[..., 1:] >= starts[..., :-1]).all() and ((indices >= 0) & (indices < other)).all()):
+        raise ValueError("an index is out of range")
+    layout = getattr(torch, record.kind)
+    return torch.sparse_compressed_tensor(
+        starts, indices, values, record.shape, layout=layout, device=values.device, check_invariants=False
+    )
