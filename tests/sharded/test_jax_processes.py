@@ -1,5 +1,6 @@
 """Real processes of `jax.distributed` save, load, die and resume."""
 
+import os
 import signal
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorstore_ckpt as tc
-from support import assert_same, jax_jobs
+from support import ROOT, assert_same, jax_jobs
 from support.jax_processes import on_processes
 
 pytestmark = pytest.mark.slow
@@ -68,6 +69,25 @@ def test_a_process_that_leaves_is_an_error_in_all_others(tmp_path):
     first, _, third = on_processes([1, 1, 1], jax_jobs.leave_early, tmp_path)
     assert max(first, third) < 30
     assert tc.CheckpointManager(tmp_path, readonly=True).steps == [1]
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(("how", "ends"), [("killed", [-signal.SIGABRT, -signal.SIGKILL]), ("hangs", [None, None])])
+def test_no_process_waits_for_ever(how, ends, tmp_path):
+    assert on_processes([1, 1], jax_jobs.lose_a_process, tmp_path, how, heartbeat=4) == ends
+    assert tc.CheckpointManager(tmp_path, readonly=True).steps == [1]
+
+
+@pytest.mark.campaign
+def test_a_run_in_a_bucket(s3):
+    credentials = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    assert on_processes([2, 2], jax_jobs.save_in_a_bucket, f"{s3.url}/run", credentials) == [[2], [2]]
+
+
+def test_the_first_example_of_the_manual_on_two_processes(tmp_path):
+    code = (ROOT / "docs/jax.md").read_text().split("```")[1].removeprefix("python")
+    assert on_processes([1, 1], jax_jobs.run_the_manual, tmp_path, code) == [None, None]
+    assert len(list(tc.CheckpointManager(tmp_path / "run", readonly=True).path(30).glob("piece-*"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorstore_ckpt as tc
+from tensorstore_ckpt.sharded import jax_link
 
 STEPS = 6
 
@@ -135,11 +136,16 @@ def _mistakes(rank, folder, state):
             run.save(1 + rank, state)
         with pytest.raises(tc.UnsupportedError, match="object"):
             run.save(1, state | {"odd": object() if rank else 0})
+        nibbles = placed(mesh_of(4), {"both": P("x")})["both"].astype(jnp.int4)
+        with pytest.raises(tc.UnsupportedError, match="distributed and sparse or packed"):
+            run.save(1, {"nibbles": nibbles})
         # It is larger than a message of gRPC may be by default.
         run.save(1, state | {"text": (text := "x" * 5_000_000)})
         with pytest.raises(tc.UsageError, match="typo"):
             run.load(like=state | ({"typo": 0} if rank else {}))
         assert run.load(like=state)["text"] == text
+        with pytest.warns(tc.CheckpointWarning, match=r"different values at state\['local'\]"):
+            run.save(2, {"local": jnp.asarray(rank)})
 
 
 def load_every_kind(rank, folder):
@@ -218,6 +224,34 @@ def train(rank, folder, options, end=None):
 def train_until_killed(rank, folder, options, victim):
     with pytest.raises((RuntimeError, ValueError, tc.CheckpointError), match="Gloo|Lost contact"):
         train(rank, folder, options, (victim, signal.SIGKILL))
+
+
+def lose_a_process(rank, folder, how):
+    """Process 1 is killed or hangs, while process 0 waits for it in a save."""
+    run = tc.CheckpointManager(folder, process_group="jax")
+    run.save(1, {"step": 1})
+    if rank == 1:
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else time.sleep(5)
+    if how == "hangs":
+        jax_link._PATIENCE_SECONDS = 1
+    with pytest.raises(tc.CheckpointError, match="process 1 sent nothing"):
+        run.save(2, {"step": 2})
+
+
+def save_in_a_bucket(rank, address, environment):
+    os.environ.update(environment)
+    state = placed(mesh_of(2, 2), SAVED_AS)
+    with tc.CheckpointManager(address, process_group="jax", background=True, chunk_size=20_000, keep_last=1) as run:
+        run.save(1, state)
+        run.save(2, state)
+        other = placed(mesh_of(4), {"rows": P("x"), "both": P(None, None, "x")})
+        assert_same_shards(run.load(like=abstract(other)), other)
+        return run.steps
+
+
+def run_the_manual(rank, folder, code):
+    os.chdir(folder)
+    exec(code, {})
 
 
 def leave_early(rank, folder):

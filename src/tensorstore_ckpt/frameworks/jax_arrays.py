@@ -13,7 +13,7 @@ from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import DType, NDArray
 from ..format.encodings import Kind, RandomKey
 from .base import Framework, Recipe
-from .jax_shards import check_has_values, is_key, sharded_recipe, sharding_of
+from .jax_shards import check_has_values, is_key, is_whole_here, sharded_recipe, sharding_of
 from .numpy_arrays import checked_dtype, dense_tensor
 
 
@@ -22,7 +22,7 @@ class JaxFramework(Framework):
 
     def capture(self, value: Any) -> TensorData:
         check_has_values(value)
-        if not value.is_fully_addressable and not (value.is_fully_replicated and value.addressable_shards):
+        if not is_whole_here(value):
             raise UnsupportedError(
                 "parts of it lie in other processes. In every process, save it with "
                 "CheckpointManager(folder, process_group='jax'), and load it with like=."

@@ -16,6 +16,7 @@ from ..format.grid import Box, Grid, Shape, box_shape, clipped_grid, intersect, 
 from ..format.tiling import box_name
 from ..storage.files import Extent
 from .base import Recipe
+from .numpy_arrays import checked_dtype
 from .torch_distributed import Blocks
 
 
@@ -30,15 +31,22 @@ def check_has_values(value: Any) -> None:
         raise UnsupportedError("it was deleted or donated. Save it before the call that donates it.")
 
 
+def is_whole_here(value: Any) -> bool:
+    return bool(value.is_fully_addressable or (value.is_fully_replicated and value.addressable_shards))
+
+
 def blocks_of(value: Any) -> Blocks | None:
     """None for an array of this process alone. One on a mesh counts as the job's, even if this process has it all."""
     check_has_values(value)
-    sharding, processes = value.sharding, jax.process_count()
-    if value.is_fully_addressable and (processes == 1 or not isinstance(sharding, jax.sharding.NamedSharding)):
+    sharding = value.sharding
+    if value.is_fully_addressable and not isinstance(sharding, jax.sharding.NamedSharding):
         return None
+    if is_whole_here(value) and not is_key(value) and checked_dtype(value.dtype).bits < 8:
+        return None  # Packed elements cannot be cut into boxes.
     shape = tuple(jax.random.key_data(value).shape if is_key(value) else value.shape)
     views = _distinct([(_box(shard.index, shape), shard.data) for shard in value.addressable_shards])
-    is_part = views and len({device.process_index for device in sharding.device_set}) < processes
+    # Other processes may then have another array under the same key.
+    is_part = views and (value.is_fully_addressable or len(sharding.device_set) < jax.device_count())
     sample = views[0][1] if views else _sample(value)
     return Blocks(shape, (shape, sharding), views, sample, box_name("", views[0][0]) if is_part else None)
 

@@ -125,8 +125,6 @@ def _plain(value: Any) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
 def _distributed(blocks: Blocks) -> tuple[Described, Hashable, list[tuple[Box, Any]]]:
     data = describe_tensor(blocks.sample)
     if not isinstance(data.kind.encoding, RandomKey | None):
-        if [box for box, _ in blocks.views] == [whole_box(blocks.shape)]:
-            return _plain(blocks.views[0][1])
         raise UnsupportedError("it is both distributed and sparse or packed. Make it dense, or view it as uint8.")
     if 0 in blocks.shape:
         return _plain(framework_named(data.kind.framework).wrap(allocate(blocks.shape, data.dtype), data.dtype))
