@@ -25,7 +25,7 @@ FOLDER, SPARSE, PUBLISHED = SPEC / "v1", SPEC / "features/sparse_residual", SPEC
 CASES = {
     kind: [
         case | {"file": f"{folder.relative_to(SPEC).as_posix()}/{case['file']}"}
-        for folder in (FOLDER, SPARSE)
+        for folder in (FOLDER, *sorted(SPEC.glob("features/*")))
         for case in json.loads((folder / "cases.json").read_text())[kind]
     ]
     for kind in ("valid", "invalid")
@@ -140,6 +140,17 @@ def test_the_sparse_files_hold_the_residuals_that_they_are_about():
     pieces = [chunk_kinds(piece).values() for piece in valid.glob("sharded/piece-*")]
     assert [[(codec, 2 in kinds) for codec, kinds in piece] for piece in pieces] == [[("sparse", True)]] * 2
     assert json.loads((valid / "sharded/tsckpt-index.json").read_bytes())["features"] == ["delta"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* beta", "ignore:.*deprecated")
+def test_the_composite_files_stand_for_the_tensors_that_the_text_says():
+    state = tc.load(SPEC / "features/composite_tensors/valid/torch.tsckpt")
+    expected = (np.arange(24).reshape(4, 6) % 3).tolist()
+    assert [state[name].to_dense().tolist() for name in ("csr", "csc", "bsr", "bsc")] == [expected] * 4
+    records = tc.load(SPEC / "features/composite_tensors/valid/torch.tsckpt", "numpy")
+    for name in ("per_tensor", "per_channel"):
+        codes, scales, zero_points = records[name].parts.values()
+        assert ((codes.T - zero_points) * scales).T.tolist() == state[name].dequantize().tolist()
 
 
 def blank_state():

@@ -130,6 +130,17 @@ def test_a_module_that_torch_has_quantized_or_that_has_a_sparse_buffer(load):
     assert_alike(model.mask, saved.mask)
 
 
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_a_recurrent_module_that_torch_has_quantized(dtype):
+    def made():
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(4, 3, 2)), dtype=dtype)
+
+    saved, x = made(), torch.rand(5, 1, 4)
+    for load in (tc.load_into, restore):
+        load(model := made(), tc.dumps(saved.state_dict()))
+        assert_same(model(x), saved(x))
+
+
 @pytest.mark.parametrize(
     "config", [ao.Int8DynamicActivationInt8WeightConfig(), ao.IntxWeightOnlyConfig(), ao.Float8WeightOnlyConfig()]
 )

@@ -1,6 +1,8 @@
 """Hypothesis strategies for arrays, names, trees and indexes."""
 
-from collections import Counter, OrderedDict
+import datetime
+from collections import Counter, OrderedDict, deque
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from hypothesis import strategies as st
@@ -35,6 +37,7 @@ _AWKWARD += ["__tsckpt__", "__tsckpt__/manifest.json", "a/c.0", "c", ".zarray", 
 _AWKWARD += ["x" * 300, "d/" * 500, "\0", "\ud800", "PK\x05\x06", "é", "e\u0301", "a b", "%41", "\n"]
 names = st.one_of(st.sampled_from(_AWKWARD), st.text(st.characters(), max_size=12))
 
+_ZONES = [datetime.UTC, datetime.timezone(datetime.timedelta(hours=-3, seconds=7)), ZoneInfo("Europe/Paris")]
 _keys = st.one_of(names, st.integers(), st.none(), st.binary(max_size=3), st.tuples(st.integers(), st.booleans()))
 plain_values = st.one_of(
     st.none(),
@@ -47,6 +50,15 @@ plain_values = st.one_of(
     st.builds(lambda array: array[()], arrays(st.just(())).filter(lambda array: not array.ndim)),
     st.frozensets(st.integers(), max_size=3),
     st.builds(Counter, st.lists(st.integers(0, 5), max_size=4)),
+    st.one_of(
+        st.dates(),
+        st.timedeltas(),
+        st.datetimes(timezones=st.none() | st.sampled_from(_ZONES)),
+        st.times(timezones=st.none() | st.sampled_from(_ZONES)),
+        st.builds(range, st.integers(), st.integers(), st.integers().filter(bool)),
+        st.builds(deque, st.lists(st.integers(), max_size=3), st.none() | st.integers(0, 3)),
+        st.sampled_from(ALL_TYPES),
+    ),
 )
 
 

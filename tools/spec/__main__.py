@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorstore_ckpt.format.sealing import FORMAT_VERSION
 from tensorstore_ckpt.live.folder import LAYOUT_VERSION
 
-from . import invalid, published, sharded, sparse_residual, valid
+from . import invalid, published, sharded, sparse_residual, tree_features, valid
 from .cases import Cases
 from .schema import SCHEMAS, schema_text
 
@@ -31,6 +31,8 @@ def _listed(*writers: Callable[[Cases], None]) -> Callable[[Path], None]:
 FOLDERS = {
     f"v{FORMAT_VERSION}": _listed(valid.write, invalid.write, sharded.write),
     "features/sparse_residual": _listed(sparse_residual.write),
+    "features/typed_values": _listed(tree_features.write_values),
+    "features/composite_tensors": _listed(tree_features.write_composites),
     f"published/v{LAYOUT_VERSION}": published.write,
 }
 

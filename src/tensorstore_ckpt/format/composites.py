@@ -16,7 +16,9 @@ SPARSE_INDICES = {
     "sparse_bsc": ("ccol_indices", "row_indices"),
 }
 PER_TENSOR, PER_CHANNEL, SUBCLASS = "quantized_per_tensor", "quantized_per_channel", "subclass"
-KINDS = frozenset({*SPARSE_INDICES, PER_TENSOR, PER_CHANNEL, SUBCLASS})
+# The weights of one layer of a dynamically quantized LSTM or GRU, which torch keeps in an opaque object.
+CELL = "quantized_cell"
+KINDS = frozenset({*SPARSE_INDICES, PER_TENSOR, PER_CHANNEL, CELL, SUBCLASS})
 # An attribute of the parts that are only copies, so that nothing takes a write to one for a write to the tensor.
 COPY_MARK = "_tsckpt_copy"
 
@@ -51,6 +53,8 @@ def composite_of(value: Any) -> Composite | None:
     """None for any other value. The parts are the tensor's own memory, unless it is quantized."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
+        if torch is not None and type(value) is torch.ScriptObject:
+            return _of_cell(value)
         return value if type(value) is Composite else None
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         if is_wrapper(value):
@@ -81,6 +85,23 @@ def _of_quantized(tensor: Any, torch: Any) -> Composite | None:
         kind, context = PER_CHANNEL, {"axis": tensor.q_per_channel_axis()}
         scales, zero_points = tensor.q_per_channel_scales().clone(), tensor.q_per_channel_zero_points().clone()
     parts = {"codes": tensor.int_repr(), "scales": scales, "zero_points": zero_points}
+    return Composite(kind, tuple(tensor.shape), context, _copies(parts))
+
+
+def _of_cell(cell: Any) -> Composite | None:
+    if not cell._type().qualified_name().endswith(".rnn.CellParamsBase"):
+        return None
+    (variant, _, _, settings, packed), _ = cell.__getstate__()
+    if variant not in ("quantized_dynamic", "quantized_fp16"):
+        return None
+    parts = {}
+    for side, linear in zip(("ih", "hh"), packed, strict=True):
+        (weight, bias), _ = linear.__getstate__()
+        parts |= {f"weight_{side}": weight.detach(), f"bias_{side}": bias.detach()}
+    return Composite(CELL, tuple(parts["weight_ih"].shape), {"reduce_range": any(settings)}, _copies(parts))
+
+
+def _copies(parts: dict[str, Any]) -> dict[str, Any]:
     for part in parts.values():
         setattr(part, COPY_MARK, True)
-    return Composite(kind, tuple(tensor.shape), context, parts)
+    return parts

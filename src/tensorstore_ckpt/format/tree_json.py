@@ -5,37 +5,29 @@ from __future__ import annotations
 import base64
 import contextlib
 import io
-import keyword
 import math
-import re
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 
 from ..errors import UnsupportedError, UsageError, damaged
-from .composites import KINDS, Composite, composite_of
-from .dtypes import DTYPES, from_numpy
-from .features import VALUE_TAGS
+from .composites import Composite, composite_of
+from .dtypes import from_numpy
 from .limits import MAX_NESTING
-from .manifest import escape_text, unescape_text
-from .tree import Children, HoldsTree, Keys, TensorRef, children, is_named_tuple, is_namespace, location, named_tuple
-from .values import decode_value, encode_value
+from .manifest import escape_text
+from .tree import Children, HoldsTree, Keys, children, is_named_tuple, is_namespace, location
+from .tree_decoder import INVALID, LEAST, MOST, TreeDecoder, class_name
+from .values import encode_value
 
 # Given a value that is not plain, returns its index as a tensor, or None if it is no tensor.
 FindTensor: TypeAlias = Callable[[Keys, Any], int | None]
 
 _NOT_PLAIN = object()
-# The integers that every JSON reader holds exactly.
-_LEAST, _MOST = -(2**53), 2**53
-# Python's own parsers also take spaces, prefixes and capitals, which other readers would refuse.
-_HEXADECIMAL, _INTEGER = re.compile("[0-9a-f]+"), re.compile("-?[0-9a-f]+")
-# A named tuple is compiled, and so may raise SyntaxError.
-_INVALID = (ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError, struct.error)
 
 
 def _no_tensors(keys: Keys, value: object) -> None:
@@ -113,7 +105,7 @@ class TreeEncoder:
         unchanged = {bool, type(None), str} if escape_text(text) is text else {bool, type(None)}
         return [
             value
-            if (type(value) is int and _LEAST <= value <= _MOST)
+            if (type(value) is int and LEAST <= value <= MOST)
             or (type(value) is float and -math.inf < value < math.inf)
             or type(value) in unchanged
             else self.encode(value, (*keys, name), tensors)
@@ -137,7 +129,7 @@ class TreeEncoder:
             raise self._refusal(value, keys)
         items = [(key, self.encode(child, (*keys, key), tensors)) for key, child in items]
         if is_named_tuple(value):
-            return {"$namedtuple": {"name": _class_name(type(value).__name__), "items": self._pairs(items, keys)}}
+            return {"$namedtuple": {"name": class_name(type(value).__name__), "items": self._pairs(items, keys)}}
         if isinstance(value, list | tuple):
             nodes = [node for _, node in items]
             return nodes if isinstance(value, list) else {"$tuple": nodes}
@@ -163,10 +155,6 @@ class TreeEncoder:
         return UnsupportedError(f"Cannot store {location(self._root, keys)}, of type {kind}. {remedy}")
 
 
-def _class_name(label: str) -> str:
-    return label if label.isidentifier() and not keyword.iskeyword(label) else "Record"
-
-
 def _are_simple_keys(keys: list[Any]) -> bool:
     # JavaScript would reorder keys that look like integers.
     return (
@@ -188,7 +176,7 @@ def _encode_plain(value: Any) -> Any:
         dtype = from_numpy(value.dtype)
         return _NOT_PLAIN if dtype is None else {"$scalar": [dtype.name, np.asarray(value).tobytes().hex()]}
     if isinstance(value, int):
-        return int.__int__(value) if abs(value) <= _MOST else {"$int": int.__format__(value, "x")}
+        return int.__int__(value) if abs(value) <= MOST else {"$int": int.__format__(value, "x")}
     if isinstance(value, float):
         return float.__float__(value) if math.isfinite(value) else {"$float": struct.pack(">d", value).hex()}
     if isinstance(value, complex):
@@ -218,102 +206,6 @@ def decode_metadata(data: msgspec.Raw, label: str) -> dict[Any, Any]:
 def decode_tree(data: msgspec.Raw, tensor_count: int, label: str) -> Any:
     """The saved tree, with a `TensorRef` for each tensor."""
     try:
-        return _TreeDecoder(tensor_count).decode(msgspec.json.decode(data), 0)
-    except (*_INVALID, msgspec.DecodeError) as error:
+        return TreeDecoder(tensor_count).decode(msgspec.json.decode(data), 0)
+    except (*INVALID, msgspec.DecodeError) as error:
         raise damaged(label, f"its tree is invalid ({error!r})") from None
-
-
-class _TreeDecoder:
-    def __init__(self, tensor_count: int) -> None:
-        self._tensor_count = tensor_count
-
-    def decode(self, node: Any, depth: int) -> Any:
-        if type(node) is dict:  # The usual leaf first.
-            index = node.get("$tensor")
-            if type(index) is int and 0 <= index < self._tensor_count and len(node) == 1:
-                return TensorRef(index)
-        elif type(node) is not list:
-            if type(node) is int and abs(node) > _MOST:
-                raise ValueError("an integer beyond 2^53 has no tag")
-            return node
-        if depth > MAX_NESTING + 1:
-            raise ValueError("nested too deeply")
-        depth += 1
-        if isinstance(node, list):
-            return self._each(node, depth)
-        if len(node) == 1:
-            ((tag, body),) = node.items()
-            if tag.startswith("$"):
-                return self._tagged(tag, body, depth)
-        return dict(zip(node, self._each(node.values(), depth), strict=True))
-
-    def _each(self, nodes: Iterable[Any], depth: int) -> list[Any]:
-        """`decode` for each child, with no call for one that stands for itself."""
-        unchanged = {float, str, bool, type(None)}
-        return [
-            node
-            if (type(node) is int and _LEAST <= node <= _MOST) or type(node) in unchanged
-            else self.decode(node, depth)
-            for node in nodes
-        ]
-
-    def _pairs(self, body: Any, depth: int) -> Children:
-        if type(body) is not list or not all(type(pair) is list for pair in body):
-            raise ValueError("bad pairs")
-        return [(self.decode(key, depth), self.decode(child, depth)) for key, child in body]
-
-    def _tagged(self, tag: str, body: Any, depth: int) -> Any:
-        match tag, body:
-            case "$dict", list():
-                return dict(self._pairs(body, depth))
-            case "$namespace", list():
-                import argparse
-
-                namespace = argparse.Namespace()
-                vars(namespace).update(self._pairs(body, depth))
-                return namespace
-            case "$counter", list():
-                return Counter(dict(self._pairs(body, depth)))
-            case "$ordered", {"items": items}:
-                ordered: Any = OrderedDict(self._pairs(items, depth))
-                if body.get("metadata") is not None:
-                    ordered._metadata = self.decode(body["metadata"], depth)
-                return ordered
-            case "$namedtuple", {"name": str(name), "items": items}:
-                pairs = self._pairs(items, depth)
-                fields, values = tuple(key for key, _ in pairs), tuple(value for _, value in pairs)
-                return named_tuple(_class_name(name), fields, values)
-            case "$tuple" | "$set" | "$frozenset", list():
-                container = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}[tag]
-                return container(self._each(body, depth))
-            case "$int", str() if _INTEGER.fullmatch(body):
-                return int(body, 16)
-            case "$float", str() if _HEXADECIMAL.fullmatch(body):
-                return struct.unpack(">d", bytes.fromhex(body))[0]
-            case "$complex", [real, imaginary]:
-                parts = self.decode(real, depth), self.decode(imaginary, depth)
-                if type(parts[0]) is type(parts[1]) is float:
-                    return complex(*parts)
-            case "$scalar", [str(name), str(digits)] if _HEXADECIMAL.fullmatch(digits):
-                (scalar,) = np.frombuffer(bytes.fromhex(digits), DTYPES[name].numpy)
-                return scalar
-            case "$bytes", str():
-                return base64.b64decode(body, validate=True)
-            case "$str", str():
-                return unescape_text(body)
-            case "$path", _ if type(text := self.decode(body, depth)) is str:
-                return Path(text)
-            case "$deque", [list(items), most]:
-                most = self.decode(most, depth)
-                if most is None or (type(most) is int and most >= len(items)):
-                    return deque(self._each(items, depth), most)
-            case "$composite", {"kind": str(kind), "shape": list(shape), "context": context, "parts": parts}:
-                context, parts = _TreeDecoder(0).decode(context, depth), dict(self._pairs(parts, depth))
-                is_shape = all(type(length) is int and 0 <= length <= _MOST for length in shape)
-                if kind in KINDS and is_shape and type(context) is dict and all(type(name) is str for name in parts):
-                    return Composite(kind, tuple(shape), context, parts)
-            case _, str() if tag in VALUE_TAGS:
-                return decode_value(tag, body)
-            case _, list() if tag in VALUE_TAGS:
-                return decode_value(tag, _TreeDecoder(0)._each(body, depth))
-        raise ValueError(f"bad {tag} node")

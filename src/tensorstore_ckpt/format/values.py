@@ -59,7 +59,7 @@ class EnumMember:
 
     def of(self, kind: type[enum.Enum]) -> enum.Enum | None:
         """By name, since `auto()` renumbers the members when one is added."""
-        if self.name in kind.__members__:
+        if self.name and self.name in kind.__members__:
             return kind[self.name]
         if not issubclass(kind, enum.Flag) or type(self.value) is not int:
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..format.composites import PER_CHANNEL, PER_TENSOR, SPARSE_INDICES, Composite, composite_of
+from ..format.composites import CELL, PER_CHANNEL, PER_TENSOR, SPARSE_INDICES, Composite, composite_of
 
 # A fresh optimizer has no state whose class could serve. Each of these classes is used only if it is imported already.
 _OPTIMIZER_STATES = {
@@ -24,6 +24,8 @@ def built(record: Composite) -> Any:
             tensor = _sparse(record)
         elif record.kind in (PER_TENSOR, PER_CHANNEL):
             tensor = _quantized(record)
+        elif record.kind == CELL:
+            return _cell(record)
         else:
             return _optimizer_state(record)
     except (RuntimeError, LookupError, TypeError, ArithmeticError) as error:
@@ -62,6 +64,18 @@ def _quantized(record: Composite) -> Any:
     if axis < 0 or not scales.shape == zero_points.shape == (codes.shape[axis],):
         raise ValueError("it lacks a scale and a zero point for each channel")
     return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, axis)
+
+
+def _cell(record: Composite) -> Any:
+    """torch packs these in main memory only."""
+    weights, biases = ([record.parts[f"{name}_{side}"].cpu() for side in ("ih", "hh")] for name in ("weight", "bias"))
+    if any(w.ndim != 2 or b.shape != w.shape[:1] for w, b in zip(weights, biases, strict=True)):
+        raise ValueError("its biases do not fit its weights")
+    operations = torch.ops.quantized
+    if not weights[0].is_quantized:
+        return operations.make_quantized_cell_params_fp16(*map(operations.linear_prepack_fp16, weights, biases))
+    packed = map(operations.linear_prepack, weights, biases)
+    return operations.make_quantized_cell_params_dynamic(*packed, *biases, record.context["reduce_range"])
 
 
 def _sparse(record: Composite) -> Any:

@@ -55,7 +55,7 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build
 
 def _composite(template: Any, saved: Composite, leaf: Leaf, keys: Keys) -> Composite:
     """Still a record, but with its parts on the template's device."""
-    parts = {}
+    parts: dict[str, Any] = {}
     if template is not None and saved.kind == SUBCLASS:
         if cause := misfit_of(saved, template):
             raise _mismatch(keys, cause)

@@ -7,7 +7,7 @@ import { checkLayout, checkPaths, isCount } from "./layout.js";
 import { ROWS_PER_PAGE } from "./table.js";
 
 const HEAD_BYTES = 21;
-const FEATURES = ["delta", "sparse_residual"];
+const FEATURES = ["delta", "sparse_residual", "typed_values", "composite_tensors"];
 const FRAMEWORKS = ["numpy", "torch", "jax"];
 
 const isString = (value) => typeof value === "string";

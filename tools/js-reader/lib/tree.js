@@ -1,7 +1,10 @@
 // Decodes a tree (section 3) from the output of parseExact.
 import { check, refuse } from "./errors.js";
 import { decodeBase64, decodeText } from "./text.js";
+import { VALUE_FORMS } from "./typed-values.js";
 import { PACKED_BITS, TYPES } from "./types.js";
+
+const COMPOSITE_KINDS = /^(sparse_[cb]s[rc]|quantized_(per_tensor|per_channel|cell)|subclass)$/;
 
 /** A node that JavaScript has no type for. `tag` is its name without the `$`. */
 export class Tagged {
@@ -37,12 +40,18 @@ function decodeTagged(tag, body, takeTensor) {
   const matches = (text, pattern) => typeof text === "string" && pattern.test(text);
   const isPair = (value) => Array.isArray(value) && value.length === 2;
   const decodeKey = (key) => decode(key, () => refuse("a key holds a tensor"));
+  const decodePlain = (node) => decode(node, () => expect(false));
   const mapping = (pairs) => {
     expect(Array.isArray(pairs) && pairs.every(isPair));
     return new Map(pairs.map(([key, value]) => [decodeKey(key), decode(value, takeTensor)]));
   };
   const hasOnly = (...fields) => body instanceof Map && [...body.keys()].every((key) => fields.includes(key));
 
+  if (VALUE_FORMS.has(tag)) {
+    const value = decodePlain(body);
+    expect(VALUE_FORMS.get(tag)(value));
+    return tagged(value);
+  }
   switch (tag) {
     case "$tensor":
       return takeTensor(body);
@@ -87,6 +96,20 @@ function decodeTagged(tag, body, takeTensor) {
       const path = decode(body, takeTensor);
       expect(typeof path === "string");
       return tagged(path);
+    }
+    case "$deque": {
+      expect(isPair(body) && Array.isArray(body[0]));
+      const most = decodePlain(body[1]);
+      expect(most === null || (typeof most === "bigint" && most >= body[0].length));
+      return tagged([decode(body[0], takeTensor), most]);
+    }
+    case "$composite": {
+      expect(body instanceof Map && matches(body.get("kind"), COMPOSITE_KINDS));
+      const [shape, context] = ["shape", "context"].map((field) => decodePlain(body.get(field)));
+      expect(Array.isArray(shape) && shape.every((length) => typeof length === "bigint" && length >= 0n));
+      const parts = mapping(body.get("parts"));
+      expect(context instanceof Map && [...parts.keys()].every((name) => typeof name === "string"));
+      return tagged({ kind: body.get("kind"), shape, context, parts });
     }
     default:
       return refuse(`the tree has the unknown tag ${JSON.stringify(tag)}`);

@@ -111,6 +111,7 @@ function encodeTree(tree, tensors) {
     if (tag === "scalar") return [value.dtype, value.bytes.toString("hex")];
     if (tag === "namedtuple") return object({ name: value.name, items: pairs(value.items) });
     if (tag === "ordered") return object({ items: pairs(value.items), metadata: encode(value.metadata) });
+    if (tag === "composite") return object({ ...value, context: encode(value.context), parts: pairs(value.parts) });
     return value instanceof Map ? pairs(value) : encode(value);
   }
 
@@ -138,7 +139,7 @@ function withEntries(node) {
   return Array.isArray(node) ? node.map(withEntries) : node;
 }
 
-function testFolder(folder, reasons) {
+function testFolder(folder, reasons, otherReason = /./) {
   const text = casesText(folder);
   const cases = JSON.parse(text);
   const exactCases = parseExact(text).get("valid");
@@ -161,9 +162,11 @@ function testFolder(folder, reasons) {
       continue;
     }
     // A file that `reasons` does not know yet is still held to its kind.
-    testRefusal(file, reason, refusal(OTHER_KINDS[basename(file)] ?? error, reasons[basename(file)] ?? /./));
+    testRefusal(file, reason, refusal(OTHER_KINDS[basename(file)] ?? error, reasons[basename(file)] ?? otherReason));
   }
 }
 
 testFolder("v1", REASONS);
 testFolder("features/sparse_residual", SPARSE_REASONS);
+testFolder("features/typed_values", {}, /is malformed/);
+testFolder("features/composite_tensors", {}, /\$composite node is malformed/);
