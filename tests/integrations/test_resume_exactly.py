@@ -32,14 +32,16 @@ def test_torch_in_every_mode(tmp_path):
         assert not list((tmp_path / mode).glob(".*.tmp"))
 
 
-def test_lightning(tmp_path):
-    assert kills_in("lightning", tmp_path)["lightning"] >= 2
-    assert tc.diff(tmp_path / "uninterrupted.final", tmp_path / "lightning.final").equal
-    assert sorted(file.name for file in (tmp_path / "uninterrupted").iterdir()) == [
-        "epoch=13-step=56.ckpt",
-        "last.ckpt",
-    ]
-    assert tc.load(tmp_path / "lightning/last.ckpt", prefix="hyper_parameters") == {"rate": 0.01}
+def test_lightning_on_one_and_two_processes(tmp_path):
+    kills = kills_in("lightning", tmp_path)
+    assert kills == {"epochs-1": 2, "steps-1": 2, "epochs-2": 2, "steps-2": 2}
+    for name in kills:
+        assert tc.diff(tmp_path / f"stock-{name[-1]}.final", tmp_path / f"{name}.final").equal, name
+        starts = list(map(int, (tmp_path / f"{name}.starts").read_text().split()))
+        assert max(starts) > 0, name
+    assert not tc.diff(tmp_path / "stock-1.final", tmp_path / "stock-2.final").equal
+    first, second = tc.load(tmp_path / "steps-2/last.ckpt", prefix="tensorstore_ckpt.random")
+    assert not tc.diff(first, second).equal
 
 
 def test_the_optax_example(tmp_path):

@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 import traceback
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -132,49 +133,48 @@ def torch_jobs(folder):
         run_with_kills(partial(torch_job, folder / name, **options), name, 8, (3, 9))
 
 
-def lightning_job(folder):
+def lightning_job(folder, devices, callback=None, **options):
+    """With no `callback`, which has the options of ours, the checkpoints are Lightning's own."""
     import lightning
     import torch
 
-    from tensorstore_ckpt.integrations.lightning import TensorstoreCheckpointIO
+    from support.lightning_jobs import fit
+    from tensorstore_ckpt.integrations.lightning import TensorstoreCallback
 
-    class Module(lightning.LightningModule):
-        def __init__(self, rate=0.01):
-            super().__init__()
-            self.save_hyperparameters()
-            self.network = network()
-
-        def training_step(self, batch):
-            print(self.global_step, flush=True)
-            return (self.network(batch)[:, 0] - batch[:, 0]).square().mean()
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.Adam(self.parameters(), lr=self.hparams.rate)
-            return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 7])]
-
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["random"] = tc.capture(shuffling=shuffling)
-
-        def on_load_checkpoint(self, checkpoint):
-            tc.restore(checkpoint["random"], shuffling=shuffling)
+    def note_start(trainer, module):
+        with open(f"{folder}.starts", "a") as starts:
+            print(trainer.global_step, file=starts)
 
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    shuffling, module = torch.Generator().manual_seed(1), Module()
-    data = torch.utils.data.DataLoader(torch.randn(32, 128), batch_size=8, shuffle=True, generator=shuffling)
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    trainer = lightning.Trainer(max_epochs=14, plugins=[TensorstoreCheckpointIO()], callbacks=[saver], **quiet)
-    trainer.fit(module, data, ckpt_path=folder / "last.ckpt" if (folder / "last.ckpt").exists() else None)
-    tc.save(tc.capture(model=module, optimizers=trainer.optimizers, global_rng=False), f"{folder}.final")
+    rank, meeting = 0, f"file://{folder}.ranks-{os.getpid()}"
+    if devices == 2:
+        second = os.fork()  # If the first rank is killed, this one fails at their next exchange.
+        rank, options = int(second == 0), options | {"strategy": "ddp"}
+        os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+        torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=60), world_size=2, rank=rank)
+    callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_start=note_start)]
+    callbacks += [] if callback is None else [TensorstoreCallback(**callback)]
+    final = fit(folder, callbacks, "last", prints=True, devices=devices, **options)
+    if rank == 0:
+        tc.save(final, f"{folder}.final")
+        assert devices == 1 or os.waitpid(second, 0)[1] == 0
 
 
 def lightning_jobs(folder):
-    import lightning  # noqa: F401
     import torch._dynamo  # noqa: F401
 
-    assert attempt(partial(lightning_job, folder / "uninterrupted"))
-    run_with_kills(partial(lightning_job, folder / "lightning"), "lightning", 4, (5, 11))
+    import tensorstore_ckpt.integrations.lightning  # noqa: F401
+
+    length = {"max_epochs": -1, "max_steps": 28}
+    modes = {
+        "epochs": {"callback": {}, "saving": {"save_last": True}},
+        "steps": {"callback": {"background": True}, "saving": {"save_last": "link", "every_n_train_steps": 3}},
+    }
+    for devices in (1, 2):
+        assert attempt(partial(lightning_job, folder / f"stock-{devices}", devices, **length))
+        for mode, options in modes.items():
+            name = f"{mode}-{devices}"
+            run_with_kills(partial(lightning_job, folder / name, devices, **options | length), name, 2, (8, 11))
 
 
 def optax_jobs(folder):

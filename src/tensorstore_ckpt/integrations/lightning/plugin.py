@@ -1,4 +1,4 @@
-"""Lightning's checkpoints in our format: `Trainer(plugins=[TensorstoreCheckpointIO()])`."""
+"""The plugin through which Lightning writes, reads and deletes its checkpoints."""
 
 from __future__ import annotations
 
@@ -8,22 +8,19 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import CheckpointWarning, UnsupportedError, UsageError
-from ..reading.checkpoint import open_any
-from ..reading.load import load
-from ..run.arguments import checked_metadata
-from ..state.live import LiveSource
-from ..storage import addresses
-from ..storage.local.commit import in_place_of_link
-from ..writing.options import SaveOptions
-from ..writing.session import Session, for_many_saves
+from lightning.fabric.plugins import CheckpointIO
 
-try:
-    from lightning.fabric.plugins import CheckpointIO
-except ImportError as error:
-    raise ImportError(f"The plugin needs Lightning ({error}). Run `pip install lightning`.") from error
-
-__all__ = ["TensorstoreCheckpointIO"]
+from ...errors import CheckpointWarning, UnsupportedError, UsageError
+from ...reading.checkpoint import open_any
+from ...reading.load import load
+from ...run.arguments import checked_metadata
+from ...state.live import LiveSource
+from ...storage import addresses
+from ...storage.local.commit import in_place_of_link
+from ...writing.background import save_in_writer
+from ...writing.catalog import SaveReport
+from ...writing.options import SaveOptions
+from ...writing.session import Session, for_many_saves
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 # Lightning puts the class of an OmegaConf configuration under these.
@@ -47,7 +44,15 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             raise UsageError("This plugin takes no storage_options. Pass the options of save to its constructor.")
         state = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
         state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
-        path = addresses.resolve(path, self._options.storage_options)
+        self._save(state, self._resolve(path))
+
+    def _resolve(self, path: Any) -> str:
+        return addresses.resolve(path, self._options.storage_options)
+
+    def _save(self, state: Any, path: str) -> None:
+        self._write(state, path)
+
+    def _write(self, state: Any, path: str) -> SaveReport:
         # With save_last="link", the link leads to a checkpoint that Lightning means to keep.
         with (
             in_place_of_link(path)
@@ -55,8 +60,9 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
             else contextlib.nullcontext(path) as target
         ):
             session = Session(target, self._metadata, self._options)
-            session.save(state)
+            report = save_in_writer(session, state)
         session.warn()
+        return report
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         """`weights_only` makes no difference, since nothing is unpickled."""
@@ -67,7 +73,7 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         return state
 
     def remove_checkpoint(self, path: Any) -> None:
-        path = addresses.resolve(path, self._options.storage_options)
+        path = self._resolve(path)
         if self._is_base(path):
             message = f"{path!r} is not deleted, because it is the plugin's base, or a base of that."
             warnings.warn(message, CheckpointWarning, stacklevel=2)

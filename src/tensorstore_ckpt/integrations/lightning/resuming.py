@@ -1,0 +1,108 @@
+"""Each rank's random state, and its place in the epoch's data. Lightning saves neither."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointWarning
+from ..random_state import global_state, set_global_state
+
+RANDOM_KEY = "tensorstore_ckpt.random"
+
+
+class RandomState:
+    """Of one `fit`. The order of an epoch's data follows from the random state at its start, so that is kept too."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._at_epoch_start: dict[str, Any] | None = None
+        # This rank's part of a checkpoint, until training has gone on from it.
+        self._loaded: dict[str, Any] | None = None
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        """Every rank calls it."""
+        ranks = [{"epoch": self._trainer.current_epoch, "now": self._capture(), "at_epoch_start": self._at_epoch_start}]
+        if self._trainer.world_size > 1:
+            # After an error the others may never come, and the first rank would not get to write.
+            if self._trainer.interrupted or not torch.distributed.is_initialized():
+                return
+            ranks *= self._trainer.world_size
+            torch.distributed.all_gather_object(ranks, ranks[0])
+        checkpoint[RANDOM_KEY] = ranks
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        ranks, size = checkpoint.get(RANDOM_KEY), self._trainer.world_size
+        if ranks is not None and len(ranks) == size:
+            self._loaded = ranks[self._trainer.global_rank]
+        elif ranks is not None:
+            message = f"The random state is of {len(ranks)} processes, but there are {size}. It is not restored."
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+    def start_run(self, start: Callable[[], None]) -> None:
+        """In place of the start of Lightning's loop over epochs, whose hooks may draw random numbers."""
+        start()
+        if self._loaded is not None:
+            self._restore(self._loaded["now"])
+
+    def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        """In place of the start of Lightning's loop over batches.
+
+        A resumed Lightning has begun to read the data before it set the sampler's epoch, and from the first batch.
+        """
+        loaded, self._loaded = self._loaded, None
+        progress, now = self._trainer.fit_loop.epoch_loop.batch_progress, self._capture()
+        if loaded and progress.is_last_batch and loaded["epoch"] < self._trainer.current_epoch:
+            progress.reset_on_run()  # Of data with no length, it would go on counting the last epoch's batches.
+        done = progress.current.ready
+        self._at_epoch_start = loaded["at_epoch_start"] if loaded and done else now
+        start(fetcher)
+        if not loaded or self._at_epoch_start is None or not self._can_repeat(fetcher):
+            return
+        if done and (progress.is_last_batch or done >= self._trainer.num_training_batches):
+            self._end_epoch(fetcher)
+        else:
+            self._restore(self._at_epoch_start)
+            if self._trainer.current_epoch > 0:  # In the first, every run has begun to read by now.
+                iter(fetcher)
+            else:
+                fetcher.fetched -= done
+            for _ in range(done):
+                next(fetcher)
+        if done:
+            self._restore(now)
+
+    def _end_epoch(self, fetcher: Any) -> None:
+        """With max_steps, Lightning would add a batch to an epoch that is over, and count that epoch twice."""
+        fetcher.done, fetcher.batches = True, []
+        epochs = self._trainer.fit_loop.epoch_progress
+        if getattr(self._trainer.fit_loop, "restarted_on_epoch_end", False):
+            epochs.current.processed -= 1
+            epochs.total.processed -= 1
+
+    def _can_repeat(self, fetcher: Any) -> bool:
+        """A loader with a state of its own knows its place, and a step that takes the iterator keeps its own."""
+        has_state = any(hasattr(loader, "load_state_dict") for loader in self._loaders())
+        return not has_state and not hasattr(fetcher, "iterator_wrapper")
+
+    def _loaders(self) -> list[Any]:
+        return list(getattr(self._trainer.fit_loop._combined_loader, "flattened", ()))
+
+    def _generators(self) -> list[torch.Generator]:
+        owners = []
+        for loader in self._loaders():
+            batcher = getattr(loader, "batch_sampler", None)
+            owners += [loader, getattr(loader, "sampler", None), batcher, getattr(batcher, "sampler", None)]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
+
+    def _capture(self) -> dict[str, Any]:
+        return {"global": global_state(), "loaders": [generator.get_state() for generator in self._generators()]}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        set_global_state(state["global"])
+        for generator, words in zip(self._generators(), state["loaders"], strict=False):
+            generator.set_state(words.cpu())

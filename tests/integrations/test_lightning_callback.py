@@ -1,0 +1,222 @@
+"""The callback under a real Trainer: exact resuming, background saves, and the two ways to load by path."""
+
+import enum
+import errno
+import os
+import pickle
+import sys
+import threading
+from datetime import timedelta
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader
+
+import tensorstore_ckpt as tc
+from support import assert_same
+from support.lightning_jobs import QUIET, Module, fit
+from tensorstore_ckpt.integrations.lightning import (
+    TensorstoreCallback,
+    TensorstoreCheckpointIO,
+    TensorstoreCLI,
+    load_from_checkpoint,
+)
+
+# Lightning warns of much that is beside the point.
+pytestmark = pytest.mark.filterwarnings("ignore", "error::tensorstore_ckpt.CheckpointWarning")
+STEPS, WIDE = {"every_n_train_steps": 1}, pytest.mark.campaign
+BY_STEPS = {"max_epochs": -1, "max_steps": 12}
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    """Lightning keeps its seed in the environment."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+@pytest.mark.parametrize(
+    ("saving", "options"),
+    [
+        ({}, {"validates": True}),
+        ({}, BY_STEPS),
+        ({}, {"validates": True, "val_check_interval": 2}),
+        (STEPS, {"loading": {"own_generator": True}}),
+        (STEPS, {"loading": {"stream": True}}),
+        pytest.param({}, {}, marks=WIDE),
+        pytest.param({}, {"loading": {"stream": True}}, marks=WIDE),
+        pytest.param({}, BY_STEPS | {"validates": True}, marks=WIDE),
+        pytest.param({}, {"validates": True, "val_check_interval": 3}, marks=WIDE),
+        pytest.param({}, {"reload_dataloaders_every_n_epochs": 1}, marks=WIDE),
+        pytest.param(STEPS, {}, marks=WIDE),
+        pytest.param(STEPS, BY_STEPS, marks=WIDE),
+        pytest.param(STEPS, {"validates": True, "val_check_interval": 2}, marks=WIDE),
+        pytest.param(STEPS, {"accumulate_grad_batches": 2}, marks=WIDE),
+        pytest.param(STEPS, {"limit_train_batches": 3}, marks=WIDE),
+        pytest.param(STEPS, {"loading": {"num_workers": 1}}, marks=WIDE),
+        pytest.param(STEPS, {"loading": {"num_workers": 1, "persistent_workers": True}}, marks=WIDE),
+    ],
+    ids=str,
+)
+def test_a_run_goes_on_from_each_checkpoint_as_lightnings_own_does(tmp_path, saving, options):
+    expected = fit(tmp_path / "stock", saving=saving, **options)
+    saving = saving | {"save_top_k": -1, "filename": "{step:02d}"}
+    assert tc.diff(fit(tmp_path / "ours", [TensorstoreCallback()], saving=saving, **options), expected).equal
+    paths = sorted((tmp_path / "ours").iterdir())
+    assert len(paths) >= 3
+    for path in paths[:-1]:
+        resumed = fit(tmp_path, [TensorstoreCallback()], path, saving={"save_top_k": 0}, **options)
+        assert tc.diff(resumed, expected).equal, path.name
+    without = fit(tmp_path, [], paths[0], saving={"save_top_k": 0}, plugins=[TensorstoreCheckpointIO()], **options)
+    assert not tc.diff(without, expected).equal
+
+
+def test_it_goes_on_from_a_stock_checkpoint_and_from_one_of_other_ranks(tmp_path):
+    fit(tmp_path, max_epochs=1)
+    fit(tmp_path, [TensorstoreCallback()], tmp_path / "epoch=0-step=4.ckpt", max_epochs=2)
+    state = tc.load(path := tmp_path / "epoch=1-step=8.ckpt")
+    state["tensorstore_ckpt.random"] *= 2
+    tc.save(state, path, container="file")
+    with pytest.warns(tc.CheckpointWarning, match="of 2 processes, but there are 1"):
+        assert fit(tmp_path, [TensorstoreCallback()], path)["optimizer"]["state"][0]["step"] == 12
+
+
+class Gate:
+    """Holds back every write of the plugin until it is opened, and fails those of some names."""
+
+    def __init__(self, monkeypatch, failing=()):
+        self.opened, write = threading.Event(), TensorstoreCheckpointIO._write
+
+        def held(plugin, state, path):
+            assert self.opened.wait(30)
+            if os.path.basename(path) in failing:
+                raise OSError(errno.ENOSPC, "full")
+            return write(plugin, state, path)
+
+        monkeypatch.setattr(TensorstoreCheckpointIO, "_write", held)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_training_goes_on_during_a_background_save_and_the_files_are_the_same(tmp_path, monkeypatch, save_last):
+    saving, seen = {"save_last": save_last}, []
+    fit(tmp_path / "plain", [TensorstoreCallback()], saving=saving)
+    gate = Gate(monkeypatch)
+
+    def look(trainer, module, outputs, batch, index):
+        if trainer.global_step == 7:  # Three steps after the first saves.
+            seen.append(list(tmp_path.glob("background/*")))
+            gate.opened.set()
+
+    callbacks = [TensorstoreCallback(background=True), LambdaCallback(on_train_batch_end=look)]
+    fit(tmp_path / "background", callbacks, saving=saving)
+    assert seen == [[]]
+    assert sorted(os.listdir(tmp_path / "background")) == ["epoch=2-step=12.ckpt", "last.ckpt"]
+    assert (tmp_path / "background/last.ckpt").is_symlink() == (save_last == "link")
+    assert not tc.diff(tmp_path / "plain/last.ckpt", tmp_path / "background/last.ckpt").changed
+    pickle.dumps(callbacks[0]._plugin)  # As ddp_spawn would, for a later test().
+
+
+def test_a_background_save_has_the_values_of_its_step_and_its_name_is_taken(tmp_path, monkeypatch):
+    saving = {"filename": "same", "monitor": "step", "save_top_k": 3}
+    fit(tmp_path / "plain", [TensorstoreCallback()], saving=saving)
+    gate = Gate(monkeypatch)
+    opener = threading.Timer(0.2, gate.opened.set)
+    start = LambdaCallback(on_train_epoch_end=lambda trainer, module: trainer.current_epoch == 1 and opener.start())
+    fit(tmp_path / "background", [TensorstoreCallback(background=True), start], saving=saving)
+    for name in ("same.ckpt", "same-v1.ckpt", "same-v2.ckpt"):
+        assert not tc.diff(tmp_path / "plain" / name, tmp_path / "background" / name).changed
+
+
+@pytest.mark.parametrize("epochs", [2, 4])
+def test_a_failed_background_save_fails_the_fit_and_costs_no_older_checkpoint(tmp_path, monkeypatch, epochs):
+    Gate(monkeypatch, ["epoch=1-step=8.ckpt", "epoch=2-step=12.ckpt", "epoch=3-step=16.ckpt"]).opened.set()
+    with pytest.raises(OSError, match="full"):
+        fit(tmp_path, [TensorstoreCallback(background=True)], saving={"save_last": "link"}, max_epochs=epochs)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=0-step=4.ckpt", "last.ckpt"]
+    assert tc.load(tmp_path / "last.ckpt")["global_step"] == 4
+
+
+def test_saves_that_nothing_would_wait_for_are_done_when_they_return(tmp_path):
+    def fail(trainer, module):
+        trainer.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+        assert tc.verify(tmp_path / "hpc_ckpt_1.ckpt").ok
+        trainer.save_checkpoint(tmp_path / "before.ckpt")
+        raise KeyError
+
+    callbacks = [TensorstoreCallback(background=True), LambdaCallback(on_train_epoch_end=fail)]
+    trainer = lightning.Trainer(callbacks=[*callbacks, ModelCheckpoint(tmp_path)], **QUIET)
+    with pytest.raises(KeyError):
+        trainer.fit(Module(), DataLoader(torch.ones(2, 4), 2))
+    assert tc.verify(tmp_path / "before.ckpt").ok
+    trainer.save_checkpoint(tmp_path / "after.ckpt")
+    assert tc.verify(tmp_path / "after.ckpt").ok
+
+
+def test_refusals_come_before_the_first_step(tmp_path):
+    class OwnFiles(SingleDeviceStrategy):
+        def load_checkpoint(self, path, weights_only=None):
+            return torch.load(path)
+
+    with pytest.raises(tc.UnsupportedError, match="OwnFiles reads its checkpoints itself"):
+        fit(tmp_path, [TensorstoreCallback()], strategy=OwnFiles())
+    with pytest.raises(tc.UsageError, match="would replace the plugin"):
+        fit(tmp_path, [TensorstoreCallback()], plugins=[TensorstoreCheckpointIO()])
+    with pytest.raises(tc.UsageError, match="base in memory"):
+        TensorstoreCallback(background=True, base={"weight": torch.ones(3)})
+    with pytest.raises(tc.UsageError, match="no checkpoint of Lightning"):
+        load_from_checkpoint(Module, tc.dumps({"weight": torch.ones(3)}))
+    assert not os.listdir(tmp_path)
+
+
+class Size(enum.Enum):
+    SMALL, LARGE = 2, 3
+
+
+class Sized(lightning.LightningModule):
+    def __init__(self, size: Size | None = None, dtype: torch.dtype = torch.float32, wait: timedelta | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(4, size.value if size else 1, dtype=dtype)
+
+    def training_step(self, batch):
+        return self.layer(batch.to(self.layer.weight.dtype)).square().mean()
+
+    def train_dataloader(self):
+        return DataLoader(torch.ones(4, 4), 2)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def test_load_from_checkpoint_gives_the_module_with_its_hyperparameters(tmp_path):
+    module = Sized(Size.LARGE, torch.bfloat16, timedelta(seconds=3))
+    trainer = lightning.Trainer(callbacks=[TensorstoreCallback(), ModelCheckpoint(tmp_path)], max_epochs=1, **QUIET)
+    trainer.fit(module)
+    loaded = load_from_checkpoint(Sized, path := trainer.checkpoint_callback.best_model_path)
+    assert_same(loaded.state_dict(), module.state_dict())
+    assert loaded.hparams == module.hparams
+    assert loaded.hparams.size is Size.LARGE
+    assert load_from_checkpoint(Sized, path, map_location="cpu", wait=None).hparams.wait is None
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_from_checkpoint(Sized, path, size=Size.SMALL)
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_the_command_line_resumes_with_the_saved_hyperparameters(tmp_path, monkeypatch, by_class):
+    def run(*arguments):
+        defaults = QUIET | {"default_root_dir": str(tmp_path)}
+        arguments = ["fit", *([f"--model={__name__}.Sized"] if by_class else []), *arguments]
+        options = {"trainer_defaults": defaults, "save_config_callback": None, "subclass_mode_model": by_class}
+        return TensorstoreCLI(Sized, args=arguments, seed_everything_default=0, **options)
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    first = run("--model.size=LARGE", "--model.dtype=torch.bfloat16", "--trainer.max_epochs=1")
+    path = first.trainer.checkpoint_callback.best_model_path
+    assert "tensorstore_ckpt.random" in tc.load(path)
+    assert_same(load_from_checkpoint(Sized, path).state_dict(), first.model.state_dict())
+    ours = f"--trainer.callbacks={TensorstoreCallback.__module__}.TensorstoreCallback"
+    second = run(f"--ckpt_path={path}", "--trainer.max_epochs=2", ours, "--trainer.callbacks.background=true")
+    assert (second.model.layer.weight.shape, second.model.layer.weight.dtype) == ((3, 4), torch.bfloat16)
+    assert tc.load(second.trainer.checkpoint_callback.best_model_path)["global_step"] == 4
