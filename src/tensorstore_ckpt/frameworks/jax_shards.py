@@ -82,7 +82,7 @@ def sharding_of(template: Any) -> Any:
     except TypeError as error:  # A bare PartitionSpec.
         raise UsageError(f"like= has a sharding with no mesh. {error}") from None
     # Under an explicit mesh `eval_shape` gives None for some of the arrays that `jit` replicates.
-    if sharding is None and getattr(mesh := _mesh_in_force(), "explicit_axes", ()):
+    if sharding is None and getattr(mesh := _mesh_in_force(), "explicit_axes", None):
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return sharding
 
