@@ -19,7 +19,7 @@ DATA = ("text", "json", "toml")
 # A block that starts so sets up these very tests, or runs them.
 SETUP = ("pip ", "make ", "git ")
 # Lightning and PEFT warn of much that is beside the point.
-NOISY = ("training.md", "lossy.md")
+NOISY = ("training.md", "lossy.md", "lightning.md")
 ONLY_OUR_WARNINGS = pytest.mark.filterwarnings("ignore", "error::tensorstore_ckpt.CheckpointWarning")
 ON_TWO_RANKS = ("distributed.md",)
 

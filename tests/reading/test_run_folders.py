@@ -11,6 +11,7 @@ from support import assert_same, damage_chunk
 from support.runs import save_steps, state_at
 from tensorstore_ckpt.foreign.model_files import FILES_KEY
 from tensorstore_ckpt.reading import detection
+from tools.gloo_ranks import on_ranks
 
 
 def saved(folder, steps=(9, 10), **options):
@@ -121,3 +122,19 @@ def test_a_published_folder_stands_for_its_newest_version_with_its_files(tmp_pat
         assert FILES_KEY not in newest.metadata
     tc.convert(tmp_path / "live", tmp_path / "model", format="safetensors")
     assert (tmp_path / "model/config.json").read_text() == "{}"
+
+
+def _save_on_ranks(rank, folder):
+    import torch.distributed as dist
+
+    saved(folder, process_group=dist.group.WORLD)
+
+
+@pytest.mark.campaign
+def test_the_steps_of_several_ranks(root):
+    on_ranks(2, _save_on_ranks, run := f"{root}/run", start_method="spawn")
+    with tc.open(run) as checkpoint:
+        assert "step-00000010.tsckpt': 2 tensors, sharded" in repr(checkpoint)
+    tc.save(state_at(50), f"{root}/delta.tsckpt", base=run)
+    saved(run, [11])
+    assert_same([tc.load(run), tc.load(f"{root}/delta.tsckpt")], [state_at(11), state_at(50)])

@@ -3,6 +3,7 @@
 Usage: python killed_runs.py JOB FOLDER
 """
 
+import gc
 import io
 import math
 import os
@@ -161,10 +162,14 @@ def lightning_job(folder, devices, callback=None, **options):
 
 
 def lightning_jobs(folder):
-    import torch._dynamo  # noqa: F401
+    import torch
 
-    import tensorstore_ckpt.integrations.lightning  # noqa: F401
+    from support.lightning_jobs import fit
+    from tensorstore_ckpt.integrations.lightning import TensorstoreCallback
 
+    torch.set_num_threads(1)
+    fit(folder / "warm", [TensorstoreCallback()], max_epochs=1)  # It imports what every child would.
+    gc.freeze()
     length = {"max_epochs": -1, "max_steps": 28}
     modes = {
         "epochs": {"callback": {}, "saving": {"save_last": True}},
