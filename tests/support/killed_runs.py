@@ -170,7 +170,7 @@ def lightning_jobs(folder):
     torch.set_num_threads(1)
     fit(folder / "warm", [TensorstoreCallback()], max_epochs=1)  # It imports what every child would.
     gc.freeze()
-    length = {"max_epochs": -1, "max_steps": 28}
+    length = {"max_epochs": -1, "max_steps": 36}
     modes = {
         "epochs": {"callback": {}, "saving": {"save_last": True}},
         "steps": {"callback": {"background": True}, "saving": {"save_last": "link", "every_n_train_steps": 3}},
@@ -179,7 +179,7 @@ def lightning_jobs(folder):
         assert attempt(partial(lightning_job, folder / f"stock-{devices}", devices, **length))
         for mode, options in modes.items():
             name = f"{mode}-{devices}"
-            run_with_kills(partial(lightning_job, folder / name, devices, **options | length), name, 2, (8, 11))
+            run_with_kills(partial(lightning_job, folder / name, devices, **options | length), name, 2, (11, 12))
 
 
 def optax_jobs(folder):
