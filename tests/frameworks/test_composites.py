@@ -191,6 +191,11 @@ def test_a_model_that_is_quantized_otherwise_is_refused_and_unchanged():
         assert tc.diff(before, tc.dumps(model.state_dict())).equal
 
 
+def test_ordinary_weights_are_not_streamed_into_quantized_ones():
+    with pytest.raises(tc.UnsupportedError, match="Load before you quantize"):
+        tc.load_into(network(1, ao.Int8WeightOnlyConfig()), tc.dumps(network(0).state_dict()))
+
+
 def train(model, optimizer, steps):
     with torch.compiler.set_stance("force_eager"):  # torchao compiles its step, which takes a minute.
         for step in steps:

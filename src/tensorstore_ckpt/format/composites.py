@@ -94,7 +94,7 @@ def _of_cell(cell: Any) -> Composite | None:
     (variant, _, _, settings, packed), _ = cell.__getstate__()
     if variant not in ("quantized_dynamic", "quantized_fp16"):
         return None
-    parts = {}
+    parts: dict[str, Any] = {}
     for side, linear in zip(("ih", "hh"), packed, strict=True):
         (weight, bias), _ = linear.__getstate__()
         parts |= {f"weight_{side}": weight.detach(), f"bias_{side}": bias.detach()}

@@ -22,7 +22,7 @@ Children: TypeAlias = list[tuple[Any, Any]]
 IsLeaf: TypeAlias = Callable[[Any], object] | None
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
-_DATA: tuple[type, ...] = (*_SCALARS, complex, bytes, bytearray, set, frozenset, PurePath)
+_DATA = (int, float, str, type(None), complex, bytes, bytearray, set, frozenset, PurePath)
 
 
 @dataclasses.dataclass(slots=True)

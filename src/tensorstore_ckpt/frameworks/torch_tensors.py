@@ -15,7 +15,7 @@ from ..arrays.encodings import check_indices, pack
 from ..arrays.staging import Destination, DeviceArray
 from ..arrays.tensor_data import TensorData
 from ..errors import UnsupportedError, UsageError
-from ..format.composites import COPY_MARK
+from ..format.composites import COPY_MARK, is_wrapper
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind, Packed, SparseCoo
 from .base import Framework, Recipe
@@ -60,6 +60,11 @@ def _array(tensor: Any, dtype: DType) -> Array:
 
 def _check_savable(tensor: Any) -> None:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if is_wrapper(tensor):  # On its own it is saved and filled part by part, and never comes here.
+            raise UnsupportedError(
+                f"it is a {type(tensor).__name__}, which can be neither filled from an ordinary tensor nor a shard of "
+                "a DTensor. Load before you quantize, and shard only ordinary tensors."
+            )
         remedy = "the plain tensors that it wraps"
         if hasattr(tensor, "full_tensor"):
             remedy = "from every rank, through a CheckpointManager with process_group=, or else its .full_tensor()"
