@@ -22,7 +22,7 @@ from support.json_fields import json_fields
 from tensorstore_ckpt.cli.main import app
 
 FROZEN = ROOT / "spec/public-api.txt"
-INTEGRATIONS = ("distributed", "lightning", "transformers")
+INTEGRATIONS = ("accelerate", "distributed", "lightning", "transformers")
 # Users get these from a call, so their constructors are private. So are those of the reports.
 NOT_CONSTRUCTED = (tc.Checkpoint, tc.Tensor, tc.PendingSave)
 SETTINGS = (tc.Rule, tc.Best)
@@ -102,7 +102,7 @@ def _class(name, owner):
         if public and base is not object:
             yield f"{name} derives from {base.__name__}"
     if owner in SETTINGS or not (owner in NOT_CONSTRUCTED or _is_record(owner) or issubclass(owner, Exception)):
-        yield from _parameters(name, owner.__init__) if "__init__" in vars(owner) else [f"{name} requires ()"]
+        yield from _parameters(name, owner.__init__) if _is_ours(owner.__init__) else [f"{name} requires ()"]
     yield from _members(name, owner)
 
 

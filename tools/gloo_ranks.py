@@ -39,10 +39,10 @@ def _run_rank(job: Callable[..., Any], arguments: tuple[Any, ...], rank: int, si
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def on_ranks(size: int, job: Callable[..., Any], *arguments: Any) -> list[Any]:
+def on_ranks(size: int, job: Callable[..., Any], *arguments: Any, start_method: str = "forkserver") -> list[Any]:
     """What `job(rank, *arguments)` returns on each rank, or for a rank that died, its exit code."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    context: Any = multiprocessing.get_context(start_method)
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + _LIMIT_SECONDS
         ranks = [context.Process(target=_run_rank, args=(job, arguments, n, size, folder)) for n in range(size)]

@@ -8,7 +8,12 @@ import transformers
 import tensorstore_ckpt as tc
 from support import assert_same
 from support.killed_trainer import make_trainer, tiny_model
-from tensorstore_ckpt.integrations.transformers.model import config_metadata
+from tensorstore_ckpt.foreign.model_files import FILES_KEY, config_files, pack_files
+
+
+def config_metadata(model):
+    return {FILES_KEY: pack_files(config_files(model))}
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*each tied tensor", "ignore:.*no place for the metadata")
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorstore_ckpt as tc
 from support import assert_same, editing_manifest, run_python
@@ -140,6 +141,25 @@ def test_extra_state_returns_to_a_module():
         assert model.extra.getvalue() == b"scales"
         load(model := Stateful({"phase": Phase.WARM}), tc.dumps(Stateful({"phase": Phase.COLD}).state_dict()))
         assert model.extra["phase"] is Phase.COLD
+
+
+def test_restore_takes_classes_from_the_objects():
+    class Schedule(dict):
+        state_dict, load_state_dict = dict.copy, dict.update
+
+    saved = tc.capture(schedule=Schedule(phase=Phase.COLD), pair=TwoTensor(torch.ones(1), torch.ones(1) * 2))
+    schedule, pair = Schedule(phase=Phase.WARM), TwoTensor(torch.zeros(1), torch.zeros(1))
+    tc.restore(tc.loads(tc.dumps(saved)), schedule=schedule, pair=pair)
+    assert (schedule["phase"] is Phase.COLD, pair.a.item(), pair.b.item()) == (True, 1, 2)
+
+
+def test_a_history_holds_no_tag_that_an_older_release_would_take_for_damage(tmp_path):
+    with tc.CheckpointManager(tmp_path) as manager:
+        manager.save(1, {}, metadata={"day": dt.date.max})
+    assert b'{"$date"' not in (tmp_path / "step.history.jsonl").read_bytes()
+    (tmp_path / "step-00000001.tsckpt").unlink()
+    with tc.CheckpointManager(tmp_path) as manager:
+        assert [record.metadata for record in manager.history] == [{"day": dt.date.max}]
 
 
 def test_what_would_not_return_is_refused():

@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
 
 import tensorstore_ckpt as tc
-from support import ROOT, assert_same, damage_chunk
-from support.killed_trainer import MODES, make_trainer, outcome, texts, tiny_model
-from tensorstore_ckpt.integrations.transformers import TensorstoreTrainer, from_pretrained
+from support import ROOT, SMOLLM, assert_same, damage_chunk
+from support.killed_trainer import MODES, make_trainer, outcome, save_llama, texts, tiny_model
+from tensorstore_ckpt.integrations.transformers import TensorstoreMixin, TensorstoreTrainer, from_pretrained
 
 
 @pytest.fixture(autouse=True)
@@ -100,9 +101,7 @@ def test_a_finished_run_takes_no_further_step(tmp_path):
     assert_same(again.model.state_dict(), first.model.state_dict())
 
 
-def test_a_peft_model_resumes_exactly(tmp_path):
-    import peft
-
+def test_an_adapter_on_a_base_with_no_name_is_saved_whole(tmp_path):
     def adapted(seed):
         config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2, fan_in_fan_out=True)
         return peft.get_peft_model(tiny_model(seed), config)
@@ -183,7 +182,7 @@ def test_a_step_loads_as_a_model(tmp_path, arguments):
     ("arguments", "message"),
     [
         ({"resume": None}, "has reached step 2.*resume_from_checkpoint=True"),
-        ({"resume": "checkpoint-2"}, "must be True or False"),
+        ({"resume": 2}, "must be True, False or a path"),
         ({"per_device_train_batch_size": 4}, "batch size from 2 to 4.*ignore_data_skip"),
         ({"data": texts(40)}, "steps in an epoch from 4 to 7"),
         ({"seed": 1}, "data seed from 42 to 1"),
@@ -204,8 +203,11 @@ def test_what_cannot_be_resumed_is_refused(tmp_path):
     with pytest.raises(tc.UsageError, match="save_only_model"):
         trained(tmp_path / "weights", resume=True)
     (tmp_path / "stock/checkpoint-500").mkdir(parents=True)
-    with pytest.raises(tc.UnsupportedError, match="checkpoint-500.*stock Trainer"):
+    with pytest.raises(tc.UsageError, match="checkpoint-500.*did not finish saving"):
         trained(tmp_path / "stock", resume=True)
+    trained(tmp_path / "stock weights", stock=True, max_steps=1, save_only_model=True)
+    with pytest.raises(tc.UsageError, match="no optimizer state"):
+        trained(tmp_path / "stock weights", resume=True)
     trained(tmp_path / "run", max_steps=1)
     wider = tiny_model()
     wider.resize_token_embeddings(60, mean_resizing=False)
@@ -221,8 +223,7 @@ def test_what_cannot_be_resumed_is_refused(tmp_path):
     ("owner", "name", "value", "message"),
     [
         (TensorstoreTrainer, "is_deepspeed_enabled", True, "DeepSpeed"),
-        (TensorstoreTrainer, "is_fsdp_enabled", True, "FSDP"),
-        (transformers.TrainingArguments, "world_size", 2, "several processes"),
+        (TensorstoreTrainer, "is_fsdp_enabled", True, "FSDP before version 2"),
         (transformers.TrainingArguments, "device", torch.device("mps"), "'mps' devices"),
         (transformers.TrainingArguments, "auto_find_batch_size", True, "auto_find_batch_size"),
         (transformers.TrainingArguments, "enable_jit_checkpoint", True, "handle_sigterm"),
@@ -270,3 +271,240 @@ def test_a_metric_that_is_never_logged_ranks_the_steps(tmp_path):
     trainer.train()
     assert run_in(tmp_path).steps == [1, 3]
     assert_same(dict(trainer.model.state_dict()), dict(run_in(tmp_path).load(1)["model"]))
+
+
+def test_a_path_names_where_to_resume(tmp_path):
+    expected = outcome(trained(tmp_path / "first", max_steps=6))
+    step = run_in(tmp_path / "first").path
+    for name, path in {"step": step(3), "run": str(tmp_path / "first")}.items():
+        assert_same(outcome(trained(tmp_path / name, model=tiny_model(1), max_steps=6, resume=path)), expected)
+    assert run_in(tmp_path / "step").steps == [4, 5, 6]
+    for path in (step(6), f"{tmp_path}/first/"):
+        assert trained(tmp_path / "first", max_steps=6, resume=path).state.global_step == 6
+    trained(tmp_path / "other", max_steps=6, learning_rate=0.5)
+    for path in (step(3), tmp_path / "other"):
+        with pytest.raises(tc.UsageError, match="has reached step 6.*rewind"):
+            trained(tmp_path / "first", resume=path)
+    assert run_in(tmp_path / "first").steps == [1, 2, 3, 4, 5, 6]
+
+
+ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(132).reshape(22, 6) % 47]
+# The stock Trainer cannot replay a collator that draws numbers.
+PLAIN = {"collator": transformers.default_data_collator, "data": ROWS, "evaluation": ROWS, "logging_steps": 1}
+
+
+class StopAt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("switch", "greater_is_better"), [(2, True), (4, False), (6, True)])
+def test_a_team_switches_from_the_stock_trainer(tmp_path, switch, greater_is_better):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": greater_is_better}
+    arguments = PLAIN | best | {"max_steps": 10, "eval_strategy": "steps", "eval_steps": 1}
+    stock = trained(tmp_path / "stock", stock=True, **arguments)
+    assert (stock.state.best_global_step <= switch) == greater_is_better
+    for stop, is_stock in ((switch, True), (switch + 1, False)):
+        with pytest.raises(KeyboardInterrupt):
+            trained(tmp_path / "run", stock=is_stock, resume=not is_stock, callbacks=[StopAt(stop)], **arguments)
+    with pytest.raises(tc.UsageError, match="has reached step"):
+        trained(tmp_path / "run", resume=tmp_path / f"run/checkpoint-{switch}", **arguments)
+    assert_same(outcome(trained(tmp_path / "run", model=tiny_model(1), resume=True, **arguments)), outcome(stock))
+    assert run_in(tmp_path / "run").steps == list(range(switch + 1, 11))
+
+
+def test_on_save_comes_once_the_step_exists(tmp_path):
+    class Uploader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            step = tc.load(tmp_path / f"step-{state.global_step:08}.tsckpt", prefix="trainer/progress")
+            assert step["log_history"] == state.log_history
+            seen.append(step["global_step"])
+
+        def on_train_end(self, *_, **__):
+            seen.append("end")
+
+    seen = []
+    trained(tmp_path, {"background": True}, callbacks=[Uploader()], save_total_limit=1, save_steps=2, max_steps=7)
+    assert seen == [2, 4, 6, 7, "end"]
+
+
+@pytest.mark.filterwarnings("ignore:.*tied tensor")
+def test_a_run_becomes_a_folder_with_its_tokenizer(tmp_path, tsckpt):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    trainer = trained(tmp_path / "run", max_steps=2, processor=tokenizer)
+    tsckpt("convert", tmp_path / "run", tmp_path / "model", "--format", "safetensors")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert_same(loaded.state_dict(), trainer.model.state_dict())
+    chat = [{"role": "user", "content": "Grüße"}]
+    found = transformers.AutoTokenizer.from_pretrained(tmp_path / "model").apply_chat_template(chat)
+    assert found == tokenizer.apply_chat_template(chat)
+    assert (tmp_path / "run/step.history.jsonl").stat().st_size < 5000
+
+
+@pytest.mark.parametrize("owner", ["model", "optimizer"])
+def test_what_cannot_be_stored_is_refused_at_the_start(tmp_path, owner):
+    class Hoarding(torch.optim.SGD):
+        def step(self, closure):
+            self.state[self.param_groups[0]["params"][0]]["code"] = print
+
+    for save_strategy in ("no", "epoch"):
+        trainer = make_trainer(tmp_path, save_strategy=save_strategy, max_steps=4)
+        if owner == "model":
+            trainer.model.register_state_dict_post_hook(lambda _, state, *__: state.update(code=print))
+        else:
+            trainer.optimizer = Hoarding(trainer.model.parameters())
+        if save_strategy == "no":
+            trainer.train()
+    with pytest.raises(tc.UnsupportedError, match="code"):
+        trainer.train()
+    assert trainer.state.global_step == (owner == "optimizer")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("optim", ["adamw_torch_8bit", "adamw_torch_4bit", "adamw_bnb_8bit", "adafactor"])
+def test_other_optimizers_resume_exactly(tmp_path, optim):
+    def arguments():
+        return {"model": transformers.LlamaForCausalLM.from_pretrained(base), "max_steps": 3, "optim": optim}
+
+    base = save_llama(tmp_path / "base", width=64)  # Smaller moments are not quantized.
+    with torch.compiler.set_stance("force_eager"):
+        expected = outcome(trained(tmp_path / "first", checkpoint_options={"background": True}, **arguments()))
+        found = outcome(resumed_from(1, tmp_path / "first", **arguments()))
+    assert tc.diff(tc.dumps(found), tc.dumps(expected)).equal
+    assert_same(found["model"], expected["model"])
+
+
+def lora(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2, **options))
+
+
+def with_a_trained_norm(model):
+    model = lora(model)
+    model.base_model.model.model.norm.requires_grad_(True)
+    return model
+
+
+def with_more_tokens(model):
+    model.resize_token_embeddings(56, mean_resizing=False)
+    return lora(model)
+
+
+def with_two_adapters(model):
+    model = lora(model)
+    model.add_adapter("frozen", peft.LoraConfig(r=1, init_lora_weights=False))
+    return model
+
+
+def with_add_adapter(model):
+    model.add_adapter(peft.LoraConfig(r=2))
+    return model
+
+
+P_TUNING = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+ADAPTERS = {
+    "lora": lora,
+    "dora and a head": lambda model: lora(model, use_dora=True, modules_to_save=["norm"]),
+    "a trained norm": with_a_trained_norm,
+    "more tokens": with_more_tokens,
+    "two adapters": with_two_adapters,
+    "add_adapter": with_add_adapter,
+    "p-tuning": lambda model: peft.get_peft_model(model, P_TUNING),
+    "4-bit base": lora,
+}
+
+
+@pytest.mark.filterwarnings(
+    "ignore:Setting `save_embedding_layers`", "ignore:.*tied tensor", "ignore::DeprecationWarning"
+)
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_a_step_holds_the_adapter_alone(tmp_path, name):
+    def arguments(seed):
+        transformers.set_seed(seed)
+        quantized = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)} if "bit" in name else {}
+        model = ADAPTERS[name](transformers.LlamaForCausalLM.from_pretrained(base, **quantized))
+        return {"model": model, "max_steps": 4, "eval_strategy": "no"}
+
+    base = save_llama(tmp_path / "base", width=64)
+    stock = trained(tmp_path / "stock", stock=True, **arguments(0))
+    trained(tmp_path / "first", **arguments(0))
+    assert_same(outcome(resumed_from(2, tmp_path / "first", **arguments(1))), outcome(stock))
+    tc.convert(tmp_path / "first", tmp_path / "export", format="safetensors")
+    assert tc.diff(*(tmp_path / at / "adapter_model.safetensors" for at in ("export", "stock/checkpoint-4"))).equal
+    with tc.open(tmp_path / "first") as step:
+        assert not [name for name in step if ".mlp." in name and "layers" in name]
+
+
+def test_the_best_adapter_is_loaded_at_the_end(tmp_path):
+    def job(name):
+        transformers.set_seed(0)
+        model = lora(transformers.LlamaForCausalLM.from_pretrained(base))
+        return trained(tmp_path / name, model=model, stock=name == "stock", max_steps=4, **best, **PLAIN)
+
+    base = save_llama(tmp_path / "base")
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best |= {"eval_strategy": "steps", "eval_steps": 1}
+    ours = job("ours")
+    assert ours.state.best_global_step < 4
+    assert_same(ours.model.state_dict(), job("stock").model.state_dict())
+
+
+def test_an_adapter_is_checked_against_its_model(tmp_path):
+    def adapted(seed=0, **options):
+        return lora(transformers.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "base", seed)), **options)
+
+    trained(tmp_path / "run", model=adapted(), max_steps=1)
+    with pytest.raises(tc.CheckpointWarning, match="frozen weights"):
+        trained(tmp_path / "run", model=adapted(seed=1), resume=True)
+    with pytest.raises(tc.UsageError, match="has no .*v_proj"):
+        trained(tmp_path / "run", model=adapted(target_modules=["q_proj"]), resume=True)
+    with pytest.raises(tc.UsageError, match="k_proj.* was not captured"):
+        trained(tmp_path / "run", model=adapted(target_modules=["q_proj", "k_proj", "v_proj"]), resume=True)
+
+
+def test_a_step_of_release_1_0_with_a_whole_peft_model_resumes(tmp_path):
+    def arguments():
+        model = transformers.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "base"))
+        return {"model": lora(model), "max_steps": 4}
+
+    expected = outcome(trained(tmp_path / "first", **arguments()))
+    state = run_in(tmp_path / "first").load(2)
+    state["model"] = arguments()["model"].state_dict() | state.pop("parameters")
+    del state["trainer"]["base_digest"], state["trainer"]["progress"]["best_model_checkpoint"]
+    with tc.CheckpointManager(tmp_path / "old") as run:
+        run.save(2, state)
+    assert_same(outcome(trained(tmp_path / "old", resume=True, **arguments())), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_resumes_exactly_through_the_mixin(tmp_path, kind):
+    import datasets
+    import trl
+
+    def job(trainer_class, folder, resume=None):
+        transformers.set_seed(0)
+        settings = {"max_steps": 5, "per_device_train_batch_size": 2, "save_steps": 1, "learning_rate": 0.01}
+        settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+        arguments = getattr(trl, f"{kind}Config")(str(folder), **settings)
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2)
+        trainer = trainer_class(
+            str(base), args=arguments, train_dataset=data, processing_class=tokenizer, peft_config=adapter
+        )
+        trainer.train(resume_from_checkpoint=resume)
+        return outcome(trainer)
+
+    stock, base = getattr(trl, f"{kind}Trainer"), save_llama(tmp_path / "base")
+    words = {word: number for number, word in enumerate(["<e>", *"abcdefgh"])}
+    tokenizer = transformers.BertTokenizer(words, eos_token="<e>", pad_token="<e>", unk_token="<e>")
+    columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")
+    rows = [{name: f" {'abcdefgh'[(n + at) % 8]} b" for at, name in enumerate(columns)} for n in range(6)]
+    data = datasets.Dataset.from_list(rows)
+    ours = type("Ours", (TensorstoreMixin, stock), {})
+    job(ours, tmp_path / "first")
+    assert_same(job(ours, tmp_path / "run", run_in(tmp_path / "first").path(2)), job(stock, tmp_path / "stock"))
+    with pytest.raises(tc.UsageError, match="first among the bases"):
+        type("Wrong", (stock, TensorstoreMixin), {})

@@ -289,3 +289,11 @@ def test_a_save_makes_no_more_calls_late_in_a_run(tmp_path):
 def test_importing_the_package_imports_no_framework():
     script = "import sys, tensorstore_ckpt; print({'torch', 'jax', 'lightning', 'matplotlib'} & set(sys.modules))"
     assert run_python(script) == "set()\n"
+
+
+def test_a_runs_folder_is_no_base_of_a_run(tmp_path):
+    with tc.CheckpointManager(tmp_path / "first") as run:
+        run.save(1, {"w": np.ones(3)})
+    for folder in ("first", "second"):
+        with pytest.raises(tc.UsageError, match="run's folder"):
+            tc.CheckpointManager(tmp_path / folder, base=tmp_path / "first")

@@ -30,6 +30,14 @@ def tiny_model(seed=0):
     return model
 
 
+def save_llama(folder, seed=0, width=16):
+    transformers.set_seed(seed)
+    sizes = {"vocab_size": 50, "hidden_size": width, "intermediate_size": width + 6, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, attention_dropout=0.2, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 def texts(count):
     rows = np.random.default_rng(count).integers(1, 50, (count, 12))
     return [{"input_ids": row[: 6 + index % 7].tolist()} for index, row in enumerate(rows)]
@@ -43,16 +51,19 @@ def masking_collator(rows):
 
 
 def make_trainer(folder, checkpoint_options=None, model=None, callbacks=(), data=None, stock=False, **arguments):
+    collator, evaluation = arguments.pop("collator", masking_collator), arguments.pop("evaluation", texts(4))
+    processor = arguments.pop("processor", None)
     trainer_class = (
         transformers.Trainer if stock else partial(TensorstoreTrainer, checkpoint_options=checkpoint_options)
     )
     trainer = trainer_class(
         model or tiny_model(),
         transformers.TrainingArguments(str(folder), **ARGUMENTS | arguments),
-        masking_collator,
+        collator,
         train_dataset=data or texts(22),
-        eval_dataset=texts(4),
+        eval_dataset=evaluation,
         callbacks=list(callbacks),
+        processing_class=processor,
     )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

@@ -197,7 +197,6 @@ def failures(rank, folder):
                 "has reached step 1": lambda: run.save(0, {}),
                 "has no step 7": lambda: run.load(7),
                 "no option 'dtype'": lambda: run.load(into={}, dtype="fp16"),
-                "cannot serve a process group": lambda: tc.StepHook(run),
             }.items():
                 with pytest.raises(tc.CheckpointError, match=message):
                     call()

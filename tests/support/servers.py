@@ -36,6 +36,7 @@ def keep_clients_on_loopback():
     account = dict.fromkeys(("client_email", "private_key", "private_key_id"), "")
     os.environ.update(
         _NO_METADATA,
+        HF_HUB_DISABLE_TELEMETRY="1",
         AWS_ACCESS_KEY_ID="dummy",
         AWS_SECRET_ACCESS_KEY="dummy",
         AWS_ENDPOINT_URL=_NOWHERE,

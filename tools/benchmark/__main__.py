@@ -12,6 +12,7 @@ from pathlib import Path
 SECTIONS = (
     *("whole", "tiny", "scaling", "startup", "sizes", "memory", "export_memory", "delta_sizes", "delta_speed"),
     *("background", "training", "distributed", "many_ranks", "remote", "lossy", "live"),
+    *("trainer_stack", "lightning_stack", "against_orbax"),
     *("cpu_time", "gil", "load_into", "growth", "gpu"),
 )
 

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
-from ..run.manager import CheckpointManager, rank_count
-from .training_state import capture, is_optimizer, other_values, restore, stateful_objects
+from ..run.manager import CheckpointManager, group_of
+from ..sharded.collective import ReadWith
+from .rank_objects import RankObjects
+from .training_state import is_optimizer, other_values, stateful_objects
 
 _POSITION = "step_hook"
 
@@ -22,19 +24,15 @@ class StepHook:
     save any earlier would hold one of them a step behind. It may be left out if there is just one such object.
 
     `step` counts the finished iterations. Set `epoch` and `metrics` to have them saved, and `paused` to save nothing.
+    If the run has a process group, every rank makes a hook.
     """
 
     def __init__(self, run: CheckpointManager, /, *, after: Any = None, **objects: Any) -> None:
-        if rank_count(run) > 1:
-            raise UsageError(
-                "StepHook saves one random state and restores whole tensors, so it cannot serve a process group. "
-                "Call run.save and run.load(into=) in the loop."
-            )
         self.step = 0
         self.epoch: int | None = None
         self.metrics: dict[str, Any] = {}
         self.paused = False
-        self._run, self._objects = run, objects
+        self._run, self._objects = run, RankObjects(group_of(run), objects)
         found = [value for _, value in stateful_objects(objects)]
         self._optimizers = list(filter(is_optimizer, found))
         last = _last_to_step(after, found)
@@ -43,8 +41,8 @@ class StepHook:
             if name in ("gradients", "optimizer_state", _POSITION) or stateless or any(other_values(value)):
                 raise UsageError(f"StepHook cannot restore {name}. Pass only objects with a state_dict, or generators.")
         if run.latest_step is not None:
-            state = run.load()
-            restore(state, **objects)
+            state = run.load(into=ReadWith(self._objects.read))
+            self._objects.restore(state)
             self.step, self.epoch = run.latest_step or 0, state.get(_POSITION, {}).get("epoch")
         self._remove: Callable[[], object] | None = _call_after(last, self._finish_step)
 
@@ -57,7 +55,7 @@ class StepHook:
         """Save now, whatever the schedule says, as at the end of training."""
         group = self._optimizers[0].param_groups[0] if self._optimizers else {}
         rate = {} if group.get("lr") is None else {"lr": group["lr"]}
-        state = capture(**self._objects) | {_POSITION: {"step": self.step, "epoch": self.epoch}}
+        state = self._objects.capture() | {_POSITION: {"step": self.step, "epoch": self.epoch}}
         self._run.save(self.step, state, rate | self.metrics, epoch=self.epoch)
 
     def remove(self) -> None:
@@ -82,7 +80,20 @@ def _is_scaler(value: Any) -> bool:
 
 
 def _steps(value: Any) -> bool:
-    return is_optimizer(value) or _is_scaler(value) or (hasattr(value, "optimizer") and hasattr(value, "step"))
+    is_scheduler = hasattr(value, "step") and (hasattr(value, "optimizer") or _is_prepared(value))
+    return is_optimizer(value) or _is_scaler(value) or is_scheduler
+
+
+def _is_prepared(value: Any) -> bool:
+    """Whether it is accelerate's wrapper of an optimizer or a scheduler."""
+    return hasattr(value, "gradient_state") and hasattr(value, "step")
+
+
+def _is_accumulating(value: Any) -> bool:
+    """accelerate's loops call `step` for every batch, and the wrappers pass over all but the last of an iteration."""
+    return (
+        _is_prepared(value) and getattr(value, "step_with_optimizer", True) and not value.gradient_state.sync_gradients
+    )
 
 
 def _last_to_step(after: Any, objects: list[Any]) -> Any:
@@ -94,7 +105,8 @@ def _last_to_step(after: Any, objects: list[Any]) -> Any:
             "StepHook must know which call ends an iteration. Pass as after= the optimizer, scheduler or scaler that "
             "the loop steps last, and pass it among the objects too: StepHook(run, after=lr, optimizer=adam, lr=lr)."
         )
-    if is_optimizer(after) and any(_is_scaler(value) and value.is_enabled() for value in stepping):
+    is_scaled = any(_is_scaler(value) and value.is_enabled() for value in stepping)
+    if is_scaled and is_optimizer(after) and not _is_prepared(after):  # A prepared one updates its scaler itself.
         raise UsageError(
             "The scaler updates after the optimizer, and may skip it. Pass after=scaler, or the scheduler."
         )
@@ -109,7 +121,7 @@ def _is_within_step(optimizer: Any) -> bool:
 
 def _call_after(target: Any, callback: Callable[[], None]) -> Callable[[], object]:
     """Returns what undoes it."""
-    if is_optimizer(target):
+    if is_optimizer(target) and not _is_prepared(target):
         handle = target.register_step_post_hook(lambda *_: None if _is_within_step(target) else callback())
         remove: Callable[[], object] = handle.remove
         return remove
@@ -117,7 +129,7 @@ def _call_after(target: Any, callback: Callable[[], None]) -> Callable[[], objec
 
     def hooked(self: Any, *arguments: Any, **options: Any) -> Any:
         result = getattr(original, name)(self, *arguments, **options)
-        if self is target:  # Not a copy of it.
+        if self is target and not _is_accumulating(self):  # Not a copy of it.
             callback()
         return result
 

@@ -8,16 +8,19 @@ from functools import partial
 from typing import Any
 
 from ..errors import UnsupportedError, UsageError, suggestion, warn
+from ..format.composites import SUBCLASS, Composite
 from ..format.tree import Keys, children, is_scalar_list, leaves, location, map_tree, tensor_name
 from ..frameworks.registry import framework_of
-from ..reading.fill import UNCHANGED, Fill, FillPlan, conflict
+from ..frameworks.torch_distributed import is_distributed
+from ..reading.fill import UNCHANGED, Fill, FillPlan, conflict, part_fills
 from ..reading.fill_module import ModuleFill
 from ..state.live import describe_tensor, is_tensor
 from ..state.matching import NameMatcher
 from ..state.modules import entries_of, is_module, may_be_data_parallel, shape_of
+from ..state.reviving import has_stand_ins, revived
 from .random_state import generator_access, global_state, set_global_state
 
-_RNG, _GRADIENTS, _NORM = "global_rng", "gradients", "gradient_norm"
+RNG, _GRADIENTS, _NORM = "global_rng", "gradients", "gradient_norm"
 # State that has the shape of its parameter, in the optimizers of torch.
 _MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
@@ -66,7 +69,7 @@ def capture(
     if gradients:
         state |= _gradients(objects)
     if global_rng:
-        state[_RNG] = global_state()
+        state[RNG] = global_state()
     return state
 
 
@@ -96,7 +99,7 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
     """
     if not isinstance(state, Mapping):
         raise UsageError(f"restore takes a state from capture, not a {type(state).__name__}. Pass load(path).")
-    if global_rng and _RNG not in state:
+    if global_rng and RNG not in state:
         raise UsageError("The state has no random state. Save one from capture(), or pass global_rng=False.")
     steps: list[Callable[[], object]] = []
     plan = FillPlan()
@@ -117,6 +120,8 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
                     steps.append(partial(_set_gradients, target, gradients))
             elif _is_stateful(target):
                 steps.append(_restoring_step(target, saved, keys))
+            elif is_distributed(target):
+                steps.append(_shard_step(target, saved, keys))
             else:
                 _add_tensor(plan, target, saved, location("state", keys))
         if stage := plan.next_stage():  # In the order of the keywords, since one object may set another's tensors.
@@ -124,7 +129,7 @@ def restore(state: Mapping[str, Any], /, *, global_rng: bool = True, **objects: 
     for step in steps:
         step()
     if global_rng:  # Last, since the others may draw numbers.
-        set_global_state(state[_RNG])
+        set_global_state(state[RNG])
     warn(plan.warnings, stacklevel=2)
 
 
@@ -153,7 +158,7 @@ def _restoring_step(target: Any, saved: Any, keys: Keys) -> Callable[[], object]
         raise _misfit(keys, target, "It has no load_state_dict.")
     if is_optimizer(target) and (problem := _optimizer_problem(target, saved)):
         raise _misfit(keys, target, problem)
-    return partial(target.load_state_dict, saved)
+    return partial(target.load_state_dict, revived(saved, target.state_dict()) if has_stand_ins(saved) else saved)
 
 
 def _model_step(plan: FillPlan, model: Any, saved: Any, keys: Keys) -> Callable[[], None]:
@@ -168,7 +173,18 @@ def _model_step(plan: FillPlan, model: Any, saved: Any, keys: Keys) -> Callable[
     return fill.finish
 
 
+def _shard_step(target: Any, saved: Any, keys: Keys) -> Callable[[], object]:
+    if not is_distributed(saved) or saved.shape != target.shape:
+        raise _misfit(keys, target, f"The saved value is no distributed tensor of the shape {tuple(target.shape)}.")
+    return partial(target.detach().copy_, saved)
+
+
 def _add_tensor(plan: FillPlan, target: Any, saved: Any, label: str) -> None:
+    if type(saved) is Composite and saved.kind == SUBCLASS:
+        for part in part_fills(label, saved, target):
+            if earlier := plan.add(part):
+                plan.warnings.append(conflict(earlier.name, part.name))
+        return
     try:
         fill = Fill.of(label, describe_tensor(saved), target) if is_tensor(saved) else None
     except UnsupportedError as error:

@@ -10,7 +10,9 @@ from typing import Any
 
 from ..errors import UsageError, check_options
 from ..format.manifest import STEP_KEY
+from ..format.step_names import parse_step_name
 from ..format.tree_json import encode_metadata
+from ..reading.checkpoint import opened
 from ..storage import addresses
 from ..storage.urls import StorageOptions
 from .names import Names
@@ -68,6 +70,10 @@ def checked_base(base: Any, delta: bool, names: Names, storage_options: StorageO
     folder, name = store.split(store.real(path))
     if folder == names.directory and names.step_of(name) is not None:
         raise UsageError(f"The base {path!r} is a step of this run, and may be deleted. Pass delta=True instead.")
+    if store.version(path) is None and store.is_folder(path) and any(map(parse_step_name, store.names(path))):
+        with opened(path, require_base=False) as source:
+            if STEP_KEY in source.metadata() and parse_step_name(store.split(source.label)[1]):
+                raise UsageError(f"The base {path!r} is a run's folder, whose latest step changes. Name one step.")
     return path if store.is_remote else store.real(path)
 
 

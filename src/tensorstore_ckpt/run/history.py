@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
+from ..format.features import tree_features
 from ..format.sealing import SEAL_BYTES, is_sealed, seal
-from ..format.tree_json import TreeEncoder, decode_tree
+from ..format.tree_json import TreeEncoder, decode_tree, encoded
 from ..parallel import Workers
 from ..storage.store import Listing
 from .names import Names
@@ -135,7 +136,10 @@ class History:
         for line in text.split(b"\n")[:-1]:
             body = line[SEAL_BYTES:]
             if body and is_sealed(line):
-                self.apply(decode_tree(msgspec.Raw(b"{" + body), 0, self._names.directory))
+                event = decode_tree(msgspec.Raw(b"{" + body), 0, self._names.directory)
+                if "metadata_text" in event:
+                    event["metadata"] = decode_tree(msgspec.Raw(event["metadata_text"]), 0, self._names.directory)
+                self.apply(event)
 
     def apply(self, event: Mapping[str, Any]) -> None:
         """Change the records in memory only."""
@@ -153,7 +157,10 @@ class History:
             self.records[event["step"]] = replace(known, **news)
 
     def append(self, event: Mapping[str, Any], flush: bool = False) -> None:
-        self._write(seal(TreeEncoder("metadata").encode(dict(event))) + b"\n", flush)
+        line = TreeEncoder("metadata").encode(dict(event))
+        if tree_features(text := encoded(line.get("metadata"))):  # Release 1.0 would take those tags for damage.
+            line |= {"metadata": {}, "metadata_text": bytes(text).decode()}
+        self._write(seal(line) + b"\n", flush)
         self.apply(event)
 
     def _write(self, line: bytes, flush: bool) -> None:

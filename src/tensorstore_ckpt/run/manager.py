@@ -17,6 +17,7 @@ from typing import Any
 
 from ..errors import CheckpointWarning, UsageError
 from ..progress import Progress
+from ..sharded.group import Group
 from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
 from ..writing.options import SaveOptions
@@ -73,7 +74,7 @@ class CheckpointManager:
         **options: Any,
     ) -> None:
         self._ranks = SingleProcess() if process_group is None else RankGroup(process_group)
-        self._background, self._readonly = background, readonly
+        self._process_group, self._background, self._readonly = process_group, background, readonly
         self._preemption: Preemption | None = None
         self._epoch: int | None = None
         self._closed = self._should_stop = False
@@ -342,5 +343,11 @@ class CheckpointManager:
         self._schedule.restart(self._ranks.status.latest, self._ranks.status.latest_epoch)
 
 
-def rank_count(manager: CheckpointManager) -> int:
-    return manager._ranks.size
+def group_of(manager: CheckpointManager) -> Group | None:
+    return None if manager._process_group is None else Group(manager._process_group)
+
+
+def is_committed(manager: CheckpointManager, step: int) -> bool:
+    """Whether a background save has come as far, without waiting. Every rank calls it, and gets the same answer."""
+    manager._enter(block=False)
+    return manager._ranks.status.latest == step

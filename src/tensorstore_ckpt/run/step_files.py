@@ -22,6 +22,7 @@ from ..errors import (
     damaged,
     damaged_path,
 )
+from ..foreign.model_files import FILES_KEY
 from ..format.dtypes import DTYPES
 from ..format.index import INDEX_NAME, attempt_of
 from ..format.manifest import STEP_KEY
@@ -83,6 +84,11 @@ def step_record(
     return record | {"base": base, "policy": policy.plain(), "best_metrics": best_metrics}
 
 
+def recorded_metadata(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What the history keeps of it. A tokenizer would add megabytes for each step."""
+    return {key: value for key, value in metadata.items() if key != FILES_KEY}
+
+
 def read_step(names: Names, step: int, path: str) -> StepFile | None:
     """None for a checkpoint that no manager saved as this step."""
     with contextlib.closing(open_alone(path)) as source:
@@ -101,7 +107,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
             base = record["base"] if hinted is None else hinted
         event = {name: record[name] for name in ("step", "time", "epoch", "metrics")} | {
             "id": source.id,
-            "metadata": metadata,
+            "metadata": recorded_metadata(metadata),
             "base": base,
             "raw_bytes": _raw_bytes(source),
             "stored_bytes": source.stored_bytes(),

@@ -20,7 +20,7 @@ from .cleanup import remove_leftovers
 from .folder import RunFolder
 from .resuming import StepReader, read_step_with
 from .retention import Policy
-from .step_files import StepFile, is_damage, step_record, step_version, version_of_all
+from .step_files import StepFile, is_damage, recorded_metadata, step_record, step_version, version_of_all
 
 # A delta above this fraction of its base's size is not worth keeping the base for.
 _LARGEST_DELTA = 0.5
@@ -105,6 +105,7 @@ class StepWriter:
         is_delta = report.same_bytes + report.residual_bytes > 0
         sizes = {"id": report.id, "raw_bytes": report.raw_bytes, "stored_bytes": report.stored_bytes}
         event = plan.event | sizes | {"base": base if is_delta else None}
+        event["metadata"] = recorded_metadata(plan.event["metadata"])
         seconds = time.perf_counter() - started
         folder.add(
             StepFile(event, self.policy, plan.best_metrics, is_delta and base is None, sharded),

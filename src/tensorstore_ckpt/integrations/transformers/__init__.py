@@ -9,6 +9,6 @@ except ImportError as error:
     ) from error
 
 from .model import from_pretrained
-from .trainer import TensorstoreTrainer
+from .trainer import TensorstoreMixin, TensorstoreTrainer
 
-__all__ = ["TensorstoreTrainer", "from_pretrained"]
+__all__ = ["TensorstoreMixin", "TensorstoreTrainer", "from_pretrained"]

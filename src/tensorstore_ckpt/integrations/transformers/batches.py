@@ -52,11 +52,11 @@ class EpochBatches:
         loader = self._skip(self._loader, skipped) if skipped else self._loader
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(self.position["epoch"])
-        set_global_state(self.position["rng_at_start"])
+        set_global_state(self.position.setdefault("rng_at_start", now))
         batches: Iterator[Any] = iter(loader)
         for _ in islice(batches, done - skipped - 1):
             pass
-        set_global_state(self.position["rng_at_last_batch"])
+        set_global_state(self.position.setdefault("rng_at_last_batch", global_state()))
         next(batches, None)
         set_global_state(now)
         return batches

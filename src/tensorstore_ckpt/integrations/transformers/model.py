@@ -18,11 +18,8 @@ from ...errors import CheckpointWarning, MissingFileError, NotFoundError, Unsupp
 from ...foreign.model_files import (
     ADAPTER_CONFIG,
     CONFIG,
-    FILES_KEY,
     GENERATION_CONFIG,
-    files_of_model,
     is_adapter,
-    pack_files,
     unpack_files,
     without_kernels,
 )
@@ -151,12 +148,6 @@ def _model(
         message = f"A {model_class.__name__} leaves out tensors of {label!r}. {FitReport(unexpected=unexpected)}"
         warnings.warn(message, CheckpointWarning, stacklevel=3)
     return model
-
-
-def config_metadata(model: Any) -> dict[str, Any]:
-    """The metadata from which `from_pretrained` builds this model again."""
-    files = files_of_model(model)
-    return {FILES_KEY: pack_files(files)} if files else {}
 
 
 def _model_part(whole: Source, prefix: str | None) -> Source:

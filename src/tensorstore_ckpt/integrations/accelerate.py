@@ -1,0 +1,183 @@
+"""Hugging Face accelerate: an `Accelerator` whose `save_state` and `load_state` go through the manager."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+try:
+    import accelerate
+    import torch
+except ImportError as error:
+    raise ImportError(f"This module needs accelerate and torch ({error}). Run `pip install accelerate`.") from error
+
+from ..errors import NotFoundError, UnsupportedError, UsageError
+from ..run.manager import CheckpointManager, group_of, is_committed
+from ..sharded.collective import ReadWith, load_sharded
+from ..sharded.group import Group
+from ..storage.addresses import join
+from .rank_objects import RankObjects, together
+
+__all__ = ["TensorstoreAccelerator"]
+
+# gloo needs the GIL to free our last message. DDP holds the GIL as it frees a group, so it must not be the last owner.
+_ENDED_GROUPS: list[Any] = []
+
+
+class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """An `Accelerator` that saves its state as a step of a run. `checkpoint_options` are those of `CheckpointManager`.
+
+    With `{"background": True}`, end the job with `end_training()`, which waits for the last save.
+    """
+
+    def __init__(self, *arguments: Any, checkpoint_options: Mapping[str, Any] | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        kind = self.distributed_type.value
+        if not (kind in ("NO", "MULTI_CPU", "MULTI_GPU") or self.is_fsdp2) or self.device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(
+                f"TensorstoreAccelerator handles DDP and FSDP2 on the CPU and CUDA, but not {kind} on "
+                f"{self.device.type!r}. Use the stock Accelerator."
+            )
+        self._checkpoint_options = dict(checkpoint_options or {})
+        if self.num_processes > 1 or self.is_fsdp2:
+            self._checkpoint_options.setdefault("process_group", torch.distributed.group.WORLD)
+        # The folder that was last saved into, its manager, and the step that may still be in flight.
+        self._run: tuple[str, CheckpointManager] | None = None
+        self._saving: int | None = None
+
+    def _automatic_folder(self) -> str | None:
+        if not self.project_configuration.automatic_checkpoint_naming:
+            return None
+        if self._save_model_state_pre_hook or self._load_model_state_pre_hook:
+            raise UnsupportedError(
+                "With automatic_checkpoint_naming a checkpoint has no folder of its own for the files of a hook. "
+                "Pass a folder to save_state, or use register_for_checkpointing."
+            )
+        return join(os.fspath(self.project_dir), "checkpoints")
+
+    def _manager(self, folder: str) -> CheckpointManager:
+        if self._run is None or self._run[0] != folder:
+            self._close()
+            keep_last = self.project_configuration.total_limit if self._automatic_folder() else 1
+            options: dict[str, Any] = {"keep_last": keep_last, **self._checkpoint_options}
+            self._run = folder, CheckpointManager(folder, **options)
+        return self._run[1]
+
+    def _close(self) -> None:
+        run, self._run, self._saving = self._run, None, None
+        if run is not None:
+            run[1].close()
+
+    def _objects(self, models: list[Any], group: Group | None) -> RankObjects:
+        # A lone model lies where every reader of a training state looks for it.
+        weights = {"model": models[0]} if len(models) == 1 else {"models": models or None}
+        others = {
+            "optimizers": self._optimizers,
+            "schedulers": self._schedulers,
+            "registered": self._custom_objects,
+            "scaler": self.scaler,
+            "epochs": [_LoaderEpoch(loader) for loader in self._dataloaders],
+            "dataloaders": [each for each in self._dataloaders if getattr(each, "use_stateful_dataloader", False)],
+        }
+        return RankObjects(group, weights | {name: value for name, value in others.items() if value})
+
+    def save_state(self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True) -> Any:
+        """Every process calls it. It returns the path of the step."""
+        automatic = self._automatic_folder()
+        if automatic is None and output_dir is None:
+            raise UsageError("Pass a folder to save_state, or set automatic_checkpoint_naming.")
+        folder = automatic or os.fspath(output_dir or "")
+        manager = self._manager(folder)
+        manager.wait()
+        step = self.save_iteration if automatic else (manager.latest_step or 0) + 1
+        if automatic and manager.latest_step is not None and step <= manager.latest_step:
+            raise UsageError(
+                f"{folder!r} holds a run that has reached checkpoint {manager.latest_step}. To go on, call "
+                "load_state() first. To start over, use a new project_dir."
+            )
+        models = [self.unwrap_model(model, keep_torch_compile=False) for model in self._models]
+        if hooks := list(self._save_model_state_pre_hook.values()):
+            weights = [model.state_dict() for model in models]
+            owners = {id(state): model for state, model in zip(weights, models, strict=True)}
+            for hook in hooks:
+                hook(self._models, weights, folder)
+            models = [owners.get(id(state), state) for state in weights]  # A hook takes out what it has saved itself.
+        group = group_of(manager)
+        counts = {"accelerator": {"step": self.step, "iteration": self.save_iteration + 1}}
+        manager.save(step, together(group, lambda: self._objects(models, group).capture(counts)))
+        self._saving = step if self._checkpoint_options.get("background") else None
+        self.project_configuration.iteration += 1
+        if self._saving is None and automatic is None:
+            self._close()  # The caller may move or delete the folder.
+        return manager.path(step)
+
+    def load_state(self, input_dir: str | os.PathLike[str] | None = None) -> None:
+        """Every process calls it, with a folder that it gave to `save_state`, or a step. By default, the latest."""
+        automatic = self._automatic_folder()
+        if automatic is None and input_dir is None:
+            raise UsageError("Pass a folder to load_state, or set automatic_checkpoint_naming.")
+        options, folder = self._checkpoint_options, os.path.expanduser(input_dir or automatic or "")
+        if os.path.isfile(os.path.join(folder, "random_states_0.pkl")):
+            raise UnsupportedError(
+                f"{folder!r} is a checkpoint of the stock Accelerator, with pickles in it. If you trust it, call "
+                "accelerate.Accelerator.load_state(accelerator, folder)."
+            )
+        if self._run is not None:
+            self._run[1].wait()
+        models = list(self._models)
+        for hook in self._load_model_state_pre_hook.values():
+            hook(models, folder)
+        group = Group(options["process_group"]) if "process_group" in options else None
+        objects = self._objects(models, group)
+        read = ReadWith(objects.read)
+        if input_dir is not None:
+            state = load_sharded(read, folder, group or Group.alone(), storage_options=options.get("storage_options"))
+        elif self._manager(folder).latest_step is None:
+            raise NotFoundError(f"{folder!r} has no checkpoint yet. Start training without load_state.")
+        else:
+            state = self._manager(folder).load(into=read)
+        if not isinstance(state, Mapping) or "accelerator" not in state:
+            raise UsageError(f"{folder!r} was not saved by save_state. Load its weights with load_into.")
+        objects.restore(state)
+        self.step = state["accelerator"]["step"]
+        if automatic:
+            iteration = max(self.save_iteration, state["accelerator"]["iteration"])
+            self.project_configuration.iteration = iteration
+
+    def backward(self, *arguments: Any, **options: Any) -> Any:
+        """It also commits a background save that has been written, and raises its error."""
+        if self._run is not None and self._saving is not None and is_committed(self._run[1], self._saving):
+            self._saving = None
+        return super().backward(*arguments, **options)
+
+    def end_training(self) -> None:
+        """It also waits for the last save."""
+        self._close()
+        _ENDED_GROUPS.append(self._checkpoint_options.get("process_group"))
+        super().end_training()
+
+
+class _LoaderEpoch:
+    """What a prepared loader shuffles by, which is the same on every rank."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        generators = (getattr(loader, name, None) for name in ("synchronized_generator", "generator"))
+        self._generators = [generator for generator in generators if generator is not None]
+        self._sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "iteration": getattr(self._loader, "iteration", 0),
+            "seed": getattr(self._sampler, "initial_seed", None),
+            "generators": [generator.get_state() for generator in self._generators],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if hasattr(self._loader, "iteration"):
+            self._loader.set_epoch(state["iteration"])
+        if state["seed"] is not None and self._sampler is not None:
+            self._sampler.initial_seed = state["seed"]
+        for generator, saved in zip(self._generators, state["generators"], strict=False):
+            generator.set_state(saved)

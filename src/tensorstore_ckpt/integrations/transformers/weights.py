@@ -1,0 +1,140 @@
+"""Which of a model's tensors a step holds: all of them, or of a PEFT model those that its base does not give."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...errors import CheckpointWarning, UsageError
+from ...format.checksums import digest
+from ...frameworks.torch_distributed import is_distributed
+from ...state.modules import entries_of
+
+# What PEFT's files have before the names of a model that it does not wrap.
+_WRAPPER_PREFIX = "base_model.model."
+
+
+def weights_of(model: Any) -> WholeWeights:
+    bare = getattr(model, "_orig_mod", model)  # torch.compile would add to each name.
+    return AdapterWeights(bare) if has_adapter(bare) else WholeWeights(bare)
+
+
+def has_adapter(model: Any) -> bool:
+    wrapped = any(kind.__name__ == "PeftModel" for kind in type(getattr(model, "_orig_mod", model)).__mro__)
+    return wrapped or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def has_named_base(model: Any) -> bool:
+    """Whether it has an adapter, on a base that can be loaded again."""
+    return has_adapter(model) and any(config.base_model_name_or_path for config in model.peft_config.values())
+
+
+class WholeWeights:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def objects(self) -> dict[str, Any]:
+        """What to capture."""
+        return {"model": self.model}
+
+    def objects_for(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """What to restore from a step with this tree."""
+        return {"model": self.model}
+
+    def base_digest(self) -> str | None:
+        return None
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """torch would cast the weights, and the optimizer's moments with them."""
+        saved = state.get("parameters", state.get("model", {}))
+        for name, weight in entries_of(self.model).items():
+            dtype = getattr(saved.get(name), "dtype", None)
+            if isinstance(weight, torch.nn.Parameter) and dtype not in (None, weight.dtype):
+                raise UsageError(
+                    f"Cannot resume: {name} is {weight.dtype} in the model, but {dtype} was saved. "
+                    "Build the model with the dtype that it had."
+                )
+
+
+class AdapterWeights(WholeWeights):
+    """Its "model" is the active adapter as PEFT saves it, and its "parameters" are what resuming needs.
+
+    PEFT's own file lacks other adapters, base weights that were unfrozen, and the statistics of batch norm. A tensor
+    that is in both is stored once.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._is_wrapper = hasattr(model, "get_base_model")
+        entries = entries_of(model)
+        kept = {id(tensor) for tensor in entries.values() if getattr(tensor, "requires_grad", False)}
+        self._has_embeddings = {}
+        for name in model.peft_config:
+            # PEFT asks the Hub whether the embeddings were resized, which is too slow for every save.
+            adapter = self._adapter(name, entries, "auto")
+            self._has_embeddings[name] = len(adapter) > len(self._adapter(name, entries, False))
+            kept.update(map(id, adapter.values()))
+        norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+        kept.update(id(buffer) for module in norms for buffer in module.buffers())
+        self._names = [name for name, tensor in entries.items() if id(tensor) in kept or not has_named_base(model)]
+
+    def _adapter(self, name: str, entries: Mapping[str, Any], embeddings: bool | str) -> dict[str, Any]:
+        from peft import get_peft_model_state_dict
+
+        # PEFT would gather sharded tensors, so it is given empty ones in their place.
+        blanks = {
+            key: torch.empty(tensor.shape, device="meta") if is_distributed(tensor) else tensor
+            for key, tensor in entries.items()
+        }
+        real = {id(blank): entries[key] for key, blank in blanks.items()}
+        chosen = get_peft_model_state_dict(self.model, blanks, name, save_embedding_layers=embeddings)
+        adapter = {key: real.get(id(tensor), tensor) for key, tensor in chosen.items()}
+        if any(tensor.is_meta for tensor in adapter.values()):  # It computes them, as for AdaLoRA.
+            return dict(get_peft_model_state_dict(self.model, dict(entries), name, save_embedding_layers=embeddings))
+        return adapter
+
+    def objects(self) -> dict[str, Any]:
+        entries = entries_of(self.model)
+        active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
+        adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
+        prefix = "" if self._is_wrapper else _WRAPPER_PREFIX
+        return {
+            "model": {prefix + name: tensor for name, tensor in adapter.items()},
+            "parameters": {name: entries[name] for name in self._names},
+        }
+
+    def objects_for(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        if "parameters" not in saved:  # Release 1.0 saved the whole model.
+            return super().objects_for(saved)
+        entries, names = entries_of(self.model), saved["parameters"].keys()
+        if unknown := sorted(names - entries.keys()):
+            raise UsageError(f"Cannot resume: the model has no {unknown[0]}. Give it the adapters that it had.")
+        if names == entries.keys():
+            return {"parameters": self.model}
+        wanted = names | {name for name in self._names if entries[name].requires_grad}
+        self._names = [name for name in entries if name in wanted or name in self._names]
+        return {"parameters": {name: tensor for name, tensor in entries.items() if name in wanted}}
+
+    def base_digest(self) -> str | None:
+        """Of the first few values of each matrix that is not saved. Only the first rank is sure to hold them."""
+        saved, rows = set(self._names), []
+        for name, tensor in entries_of(self.model).items():
+            local = tensor.to_local() if is_distributed(tensor) else tensor
+            is_plain = isinstance(local, torch.Tensor) and type(local.data) is torch.Tensor and not local.is_meta
+            if name not in saved and is_plain and local.ndim == 2 and local.numel() and local.is_floating_point():
+                rows += local.data[0, :2].bfloat16().tolist()
+        return digest(repr(rows).encode()).hex() if rows else None
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        super().check(state)
+        saved = state.get("trainer", {}).get("base_digest")
+        is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        if saved is not None and is_first and saved != self.base_digest():
+            message = (
+                "The frozen weights of the model are not those that this adapter was trained on, and a step does not "
+                "hold them. Check the name, the revision and the quantization of the base model."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
