@@ -53,7 +53,7 @@ def _training(names, printed):
 
 
 def _transformers(names, printed):
-    assert names["run"].steps[-2:] == [15, 20]
+    assert tc.CheckpointManager("run", readonly=True).steps == [15, 20]
     assert_same(names["trained"].state_dict(), names["trainer"].model.state_dict())
 
 

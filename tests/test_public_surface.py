@@ -26,6 +26,8 @@ INTEGRATIONS = ("accelerate", "distributed", "lightning", "transformers")
 # Users get these from a call, so their constructors are private. So are those of the reports.
 NOT_CONSTRUCTED = (tc.Checkpoint, tc.Tensor, tc.PendingSave)
 SETTINGS = (tc.Rule, tc.Best)
+# Another library's members, which its class does not show: a mixin has no base, and attributes are set on the instance.
+THEIRS = ("Mixin.train", "Mixin.get_resumed_dataloader", "TensorstoreAccelerator.step", "TensorstoreCLI.config")
 PROTOCOLS = ("__enter__", "__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "__array__")
 
 
@@ -86,6 +88,8 @@ def _members(name, owner):
     if hasattr(owner, "_fields"):
         yield f"{name} unpacks as ({', '.join(owner._fields)})"
     for member in {*fields, *(member for base in ours for member in (*vars(base), *_assigned(base)))}:
+        if f"{name}.{member}".endswith(THEIRS):
+            continue
         if member in PROTOCOLS:
             yield f"{name} supports {member}"
         elif not member.startswith("_") and not any(hasattr(base, member) for base in theirs):

@@ -7,17 +7,28 @@ import pytest
 
 from support import ROOT
 
+USUAL = (
+    "ddp",
+    "fsdp",
+    "fsdp lora",
+    "other ranks",
+    "fsdp sigterm",
+    "sft",
+    "accelerate",
+    "accelerate alone",
+    "fsdp hook",
+)
 FURTHER = (
     *("ddp lora", "lora alone", "ddp on 3", "fsdp on 3", "ddp to fsdp", "ddp sigterm", "lora sigterm"),
     *("ddp switching", "fsdp switching", "lora switching", "torchrun", "accelerate launch", "bucket"),
-    *("accelerate fsdp", "ddp hook", "hook alone"),
+    *("accelerate fsdp", "ddp hook", "hook alone", "sft alone", "dpo", "dpo alone"),
 )
 
 
 @pytest.mark.parametrize(
     "checks",
     [
-        ("ddp", "fsdp", "fsdp lora", "other ranks", "fsdp sigterm", "accelerate", "accelerate alone", "fsdp hook"),
+        USUAL,
         pytest.param(FURTHER, marks=pytest.mark.campaign),
     ],
     ids=["usual", "further"],

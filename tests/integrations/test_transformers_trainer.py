@@ -479,32 +479,6 @@ def test_a_step_of_release_1_0_with_a_whole_peft_model_resumes(tmp_path):
     assert_same(outcome(trained(tmp_path / "old", resume=True, **arguments())), expected)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_trl_resumes_exactly_through_the_mixin(tmp_path, kind):
-    import datasets
-    import trl
-
-    def job(trainer_class, folder, resume=None):
-        transformers.set_seed(0)
-        settings = {"max_steps": 5, "per_device_train_batch_size": 2, "save_steps": 1, "learning_rate": 0.01}
-        settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
-        arguments = getattr(trl, f"{kind}Config")(str(folder), **settings)
-        adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2)
-        trainer = trainer_class(
-            str(base), args=arguments, train_dataset=data, processing_class=tokenizer, peft_config=adapter
-        )
-        trainer.train(resume_from_checkpoint=resume)
-        return outcome(trainer)
-
-    stock, base = getattr(trl, f"{kind}Trainer"), save_llama(tmp_path / "base")
-    words = {word: number for number, word in enumerate(["<e>", *"abcdefgh"])}
-    tokenizer = transformers.BertTokenizer(words, eos_token="<e>", pad_token="<e>", unk_token="<e>")
-    columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")
-    rows = [{name: f" {'abcdefgh'[(n + at) % 8]} b" for at, name in enumerate(columns)} for n in range(6)]
-    data = datasets.Dataset.from_list(rows)
-    ours = type("Ours", (TensorstoreMixin, stock), {})
-    job(ours, tmp_path / "first")
-    assert_same(job(ours, tmp_path / "run", run_in(tmp_path / "first").path(2)), job(stock, tmp_path / "stock"))
+def test_the_mixin_must_come_first():
     with pytest.raises(tc.UsageError, match="first among the bases"):
-        type("Wrong", (stock, TensorstoreMixin), {})
+        type("Wrong", (transformers.Seq2SeqTrainer, TensorstoreMixin), {})

@@ -28,7 +28,7 @@ from support import ROOT, assert_same
 from support.killed_trainer import make_trainer, outcome, save_llama, texts
 from tensorstore_ckpt.format.tree import map_tree
 from tensorstore_ckpt.integrations.accelerate import TensorstoreAccelerator
-from tensorstore_ckpt.integrations.transformers import from_pretrained
+from tensorstore_ckpt.integrations.transformers import TensorstoreMixin, from_pretrained
 
 sys.path.append(str(ROOT))
 from tools.gloo_ranks import on_ranks
@@ -105,6 +105,8 @@ def assert_same_ends(found, expected):
 
 
 class Watcher(transformers.TrainerCallback):
+    logs_alone = True
+
     def __init__(self, killer=None, sigterm_at=None):
         self.killer, self.sigterm_at, self.saved = killer, sigterm_at, []
 
@@ -114,7 +116,7 @@ class Watcher(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if state.global_step + 1 == self.sigterm_at and own_rank() == args.world_size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        if own_rank() == 0 and state.global_step == 2:
+        if self.logs_alone and own_rank() == 0 and state.global_step == 2:
             self.trainer.log({"on one rank": 1.0})
 
     def on_step_end(self, args, state, control, **_):
@@ -223,6 +225,39 @@ def check_bucket(folder):
     assert_same_ends(found, launch(2, trainer_job, folder / "stock", **setup | STOCK))
 
 
+def trl_job(folder, kind, stock=False, killer=None):
+    import datasets
+    import trl
+
+    words = {word: number for number, word in enumerate(["<e>", *"abcdefgh"])}
+    tokenizer = transformers.BertTokenizer(words, eos_token="<e>", pad_token="<e>", unk_token="<e>")
+    columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")
+    rows = [{name: f" {'abcdefgh'[(n + at) % 8]} b" for at, name in enumerate(columns)} for n in range(12)]
+    settings = {"max_steps": 8, "per_device_train_batch_size": 2, "save_steps": 1, "learning_rate": 0.01}
+    settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+    trainer_class, watcher = getattr(trl, f"{kind}Trainer"), Watcher(killer)
+    transformers.set_seed(0)
+    watcher.trainer = trainer = (trainer_class if stock else type("Ours", (TensorstoreMixin, trainer_class), {}))(
+        str(BASE),
+        args=getattr(trl, f"{kind}Config")(str(folder), **settings),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.2),
+        callbacks=[watcher],
+    )
+    watcher.logs_alone = False  # TRL's own log gathers from all ranks.
+    trainer.train(resume_from_checkpoint=not stock)
+    return {"state": plain(outcome(trainer)), "start": watcher.start}
+
+
+def check_trl(folder, size, kind):
+    import trl
+
+    getattr(trl, f"{kind}Trainer")  # Imported once here, and not in every rank.
+    found = killed_and_resumed(size, trl_job, folder / "run", [5], kind=kind)
+    assert_same_ends(found, launch(size, trl_job, folder / "stock", kind=kind, stock=True))
+
+
 def accelerate_job(folder, layout="ddp", way="stock", killer=None):
     """Its loop is that of accelerate's examples. The hook saves at the end of an epoch, as `save_state` does."""
     settings = {"cpu": True, "gradient_accumulation_steps": 2}
@@ -314,6 +349,10 @@ CHECKS = {
     "accelerate": check_accelerate,
     "accelerate alone": partial(check_accelerate, size=1),
     "fsdp hook": partial(check_accelerate, layout="fsdp", way="hook"),
+    "sft": partial(check_trl, size=2, kind="SFT"),
+    "sft alone": partial(check_trl, size=1, kind="SFT"),
+    "dpo": partial(check_trl, size=2, kind="DPO"),
+    "dpo alone": partial(check_trl, size=1, kind="DPO"),
     "ddp lora": partial(check_trainer, layout="ddp", lora=True),
     "lora alone": partial(check_trainer, layout="ddp", lora=True, size=1),
     "ddp on 3": partial(check_trainer, layout="ddp", size=3),

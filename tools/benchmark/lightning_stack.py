@@ -10,16 +10,15 @@ from typing import Any
 
 import lightning
 import torch
-import transformers
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from tensorstore_ckpt.integrations.lightning import TensorstoreCallback, TensorstoreCheckpointIO
 
 from . import report
 from .measure import in_turns, median_ratio, remove, seconds, size_of
-from .models import SMOLLM, check_exact, live_model
+from .models import SMOLLM, check_exact, live_model, token_rows
 
-_STEPS, _TOKENS = 3, 64
+_STEPS = 3
 _STOCK, _OURS, _BACKGROUND = "Lightning's own, with no flush", "Ours", "Ours, `background=True`"
 
 
@@ -33,12 +32,6 @@ class _Module(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=2e-5, fused=True)
-
-
-def _batches() -> torch.utils.data.DataLoader:
-    text = (Path(__file__).parents[2] / "FORMAT.md").read_text()[:10_000]
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text).input_ids[: _STEPS * _TOKENS]
-    return torch.utils.data.DataLoader(torch.tensor(tokens).view(_STEPS, _TOKENS))
 
 
 class _Turns(lightning.Callback):
@@ -75,7 +68,8 @@ def run(folder: Path, rounds: int) -> None:
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with warnings.catch_warnings(action="ignore"):
         callbacks = [TensorstoreCallback(background=True), turns]
-        lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, **off).fit(_Module(), _batches())
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, **off)
+        trainer.fit(_Module(), torch.utils.data.DataLoader(token_rows(_STEPS)))
     sizes, stalls = turns.sizes, turns.stalls
     report.table(
         f"Lightning: SmolLM2-135M in fp32 with AdamW, after {_STEPS} steps",

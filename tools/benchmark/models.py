@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -30,6 +31,15 @@ def live_model(repo: str) -> torch.nn.Module:
 
     kind = transformers.AutoModelForCausalLM if repo == SMOLLM else transformers.AutoModelForMaskedLM
     return kind.from_pretrained(repo, dtype="auto")
+
+
+def token_rows(count: int, length: int = 64) -> torch.Tensor:
+    """Real text to train SmolLM2 on."""
+    import transformers
+
+    text = (Path(__file__).parents[2] / "FORMAT.md").read_text()[:10_000]
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text).input_ids
+    return torch.tensor(tokens[: count * length]).view(count, length)
 
 
 def cloned(state: State) -> State:

@@ -52,7 +52,7 @@ class CheckpointManager:
     the latest step through, so that `latest_step` is one that loads. Use it from one thread at a time.
 
     `directory` may lie in a bucket, where opening for writing takes the run over from any other writer. With a
-    `process_group`, steps are sharded, and every rank must open the run and call its methods together.
+    `process_group`, torch's or "jax", steps are sharded, and every rank must open the run and make the same calls.
     """
 
     def __init__(

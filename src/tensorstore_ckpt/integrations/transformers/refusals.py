@@ -21,7 +21,7 @@ def refuse_unsupported(trainer: Any, trial: Any = None) -> None:
             "Run `pip install 'transformers==5.27.*'`."
         )
     args, model = trainer.args, trainer.model
-    is_fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    is_fsdp1 = trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False)
     is_quantized = getattr(model, "hf_quantizer", None) is not None
     is_split = trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled()
     setups = {
