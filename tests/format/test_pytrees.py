@@ -127,3 +127,37 @@ def test_a_template_of_another_form_is_refused():
         tc.loads(data, like=Scaled(jnp.ones(3), jnp.ones(1), None))
     with pytest.raises(tc.UsageError, match=r"like\['weight'\] is not in the checkpoint"):
         tc.loads(data, like=Layer(jnp.ones(2), jnp.tanh))
+
+
+def filled(template, state, folder):
+    with tc.CheckpointManager(folder) as run:
+        run.save(1, state)
+        return run.load(into=template)
+
+
+def test_nnx_objects_are_filled_in_place(tmp_path):
+    (model, optimizer), (fresh, fresh_optimizer) = training(0), training(1)
+    optimizer.update(model, nnx.state(model, nnx.Param))
+    # Under `jit` a number becomes an array.
+    model.counts, fresh.counts = (nnx.data([nnx.Variable(count)]) for count in (jnp.asarray(3), 0))
+    model.scale, fresh.scale = jnp.ones(1), jnp.zeros(1)
+    kernel = fresh.layers[0].kernel
+    filled((fresh, fresh_optimizer), (model, optimizer), tmp_path)
+    assert bits(nnx.state((fresh, fresh_optimizer))) == bits(nnx.state((model, optimizer)))
+    assert fresh.layers[0].kernel is kernel
+
+
+def test_a_variable_in_two_places_stays_one_and_takes_only_one_value(tmp_path):
+    pair = [nnx.Param(jnp.zeros(2))] * 2
+    with pytest.raises(tc.UsageError, match=r"state\[1\] is shared"):
+        filled(pair, [nnx.Param(jnp.full(2, value)) for value in (1.0, 2.0)], tmp_path / "apart")
+    assert pair[0][...].tolist() == [0, 0]
+    filled(pair, [nnx.Param(jnp.ones(2))] * 2, tmp_path / "tied")
+    assert (pair[0] is pair[1], pair[0][...].tolist()) == (True, [1, 1])
+
+
+def test_a_dataclass_whose_children_have_no_names_is_filled_in_place(tmp_path):
+    kind = dataclasses.make_dataclass("Activated", ["weight", "function"])
+    jax.tree_util.register_pytree_node(kind, lambda x: ([x.weight], x.function), lambda f, parts: kind(*parts, f))
+    filled(template := kind(jnp.zeros(1), jnp.tanh), kind(jnp.ones(1), jnp.tanh), tmp_path)
+    assert template.weight.tolist() == [1]

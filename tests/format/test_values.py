@@ -165,7 +165,7 @@ def test_a_history_holds_no_tag_that_an_older_release_would_take_for_damage(tmp_
 def test_what_would_not_return_is_refused():
     closed = io.BytesIO()
     closed.close()
-    for value in (closed, {io.BytesIO(): 1}, np.dtype(">f4"), np.dtype("U3"), float, Phase):
+    for value in (closed, {io.BytesIO(): 1}, {np.float32: 1}, np.dtype(">f4"), np.dtype("U3"), float, Phase):
         with pytest.raises(tc.UnsupportedError, match=r"Cannot store state\['x'\]"):
             tc.dumps({"x": value})
 
@@ -220,3 +220,24 @@ def test_a_torch_file_keeps_its_own_values_and_the_export_names_the_others(tmp_p
     assert [name for name in kept | others if f"['{name}']" in said] == list(others)
     expected = kept | {"phase": "WARM", "day": "2026-01-02", "window": [1], "by": {"COLD": "range(0, 2)"}}
     assert repr(tc.load(tmp_path / "a.pt")) == repr(expected)
+
+
+def test_a_template_neither_changes_a_member_nor_refuses_none():
+    @dataclasses.dataclass
+    class Size:
+        width: int
+
+    class Preset(Size, enum.Enum):
+        SMALL = 1
+        LARGE = 2
+
+    data = tc.dumps({"preset": Preset.SMALL, "phase": None})
+    for load in (lambda like: tc.loads(data, like=like), lambda like: fill(like, data)):
+        found = load({"preset": Preset.LARGE, "phase": Phase.WARM})
+        assert (found["preset"] is Preset.SMALL, found["phase"], Preset.LARGE.width) == (True, None, 2)
+
+
+def test_flags_with_no_name_stay_apart():
+    bits = enum.Flag("Bits", "A", boundary=enum.KEEP)
+    counts = {bits(0): 1, bits(2): 2}
+    assert tc.loads(tc.dumps(counts)) == counts

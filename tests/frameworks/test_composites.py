@@ -258,3 +258,61 @@ def test_a_file_cannot_name_a_class_beyond_the_list(tmp_path):
         with editing_manifest(path) as document:
             document["tree"]["$composite"]["context"]["class"] = name
         assert tc.load(path).context["class"] == name
+
+
+def test_apply_compares_what_the_parts_mean():
+    data = tc.dumps(network(0, ao.Int8WeightOnlyConfig()).state_dict())
+    other = network(1, ao.Int8DynamicActivationInt8WeightConfig())
+    before = tc.dumps(other.state_dict())
+    with pytest.raises(tc.BaseMismatchError, match="'0.weight/qdata' has the settings"):
+        tc.apply(data, other)
+    assert tc.diff(before, other.state_dict()).equal
+    tc.apply(data, alike := network(1, ao.Int8WeightOnlyConfig()))
+    assert tc.diff(data, alike.state_dict()).equal
+
+
+def test_apply_writes_no_index_that_is_out_of_range():
+    live, new = ({"m": torch.eye(3).roll(shift, 0).to_sparse_csr()} for shift in (0, 1))
+    with pytest.raises(tc.BaseMismatchError, match=r"has the shape \(3, 3\), but \(3, 4\)"):
+        tc.apply(tc.dumps({"m": torch.eye(3, 4).to_sparse_csr()}), live)
+    record = composite_of(new["m"])
+    record.parts["col_indices"] = record.parts["col_indices"] + 10**9
+    with pytest.raises(tc.CorruptError, match="out of range"):
+        tc.apply(tc.dumps({"m": record}), live)
+    assert live["m"].col_indices().tolist() == [0, 1, 2]
+    tc.apply(tc.dumps(new), live)
+    assert_alike(live["m"], new["m"])
+
+
+def test_a_tensor_that_cannot_be_built_here_is_no_damage(monkeypatch):
+    state = torchs_own()
+    for name, record in tc.loads(tc.dumps(state), device="meta").items():
+        assert (record.shape, {part.is_meta for part in record.parts.values()}) == (state[name].shape, {True})
+    halves = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.GRU(2, 2)), dtype=torch.float16)
+    data = tc.dumps(halves.state_dict())
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+    with pytest.raises(tc.UnsupportedError, match="cannot pack"):
+        tc.loads(data)
+
+
+def test_a_quantized_embedding_is_filled():
+    def made():
+        settings = {torch.nn.Embedding: torch.ao.quantization.float_qparams_weight_only_qconfig}
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Embedding(5, 4)), settings)
+
+    saved = made()
+    for load in (tc.load_into, restore):
+        load(model := made(), tc.dumps(saved.state_dict()))
+        assert_same(model(torch.arange(5)), saved(torch.arange(5)))
+
+
+def test_a_subclass_that_records_its_device_leaves_the_meta_device():
+    def made():
+        model = torch.nn.Linear(64, 4, bias=False)
+        model.weight = torch.nn.Parameter(ao.to_nf4(model.weight.data, 64, 2), False)
+        return model
+
+    saved = made()
+    tc.load_into(model := made().to("meta"), tc.dumps(saved.state_dict()))
+    assert model.weight.device.type == "cpu"
+    assert_same(model.weight.get_original_weight(), saved.weight.get_original_weight())

@@ -98,6 +98,9 @@ def save_every_kind(rank, folder):
         # Each process holds two blocks that do not touch.
         apart = placed(mesh, {"rows": P(("y", "x")), "both": P("x", None, "y"), "keys": P(("y", "x"))})
         assert_same_shards(run.load(1, like=abstract(apart)), apart)
+        for into in (dict(apart), abstract(apart)):
+            run.load(1, into=into)
+            assert_same_shards(into, apart)
         rows = {"rows": abstract(state)["rows"]}
         read = bytes_read_by(lambda: run.load(1, like=rows, select="rows"))
         everywhere = run.load(select=["scalar", "replicated"], device=NamedSharding(mesh, P()))
@@ -165,6 +168,7 @@ def under_an_explicit_mesh(rank, folder):
         with tc.CheckpointManager(folder, process_group="jax", background=True) as run:
             run.save(1, state)
             assert_same_shards(run.load(like=like), state)
+            assert_same_shards(run.load(into=jax.eval_shape(initial)), state)
         by_spec = {"params": {"w": jax.ShapeDtypeStruct((8, 4), "f4", sharding=P(None, "x"))}}
         assert tc.load(run.path(1), like=by_spec)["params"]["w"].sharding.spec == P(None, "x")
         with pytest.raises(tc.UnsupportedError, match=r"its shape \(\) cannot be sharded"):

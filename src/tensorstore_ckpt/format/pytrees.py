@@ -29,6 +29,12 @@ def pytree_of(value: Any) -> Pytree | None:
     return Pytree([(key, child) for key, (_, child) in zip(unique, pairs, strict=True)], definition)
 
 
+def is_nnx_object(value: Any) -> bool:
+    """A module, an optimizer or a variable of Flax NNX. Unlike other pytrees, these are meant to change in place."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Variable | (getattr(nnx, "Pytree", None) or nnx.Object))
+
+
 def _key(entry: Any) -> Any:
     """JAX's own entries hold an attribute's name, a key or a position. A class may give any other object."""
     key = next((getattr(entry, field) for field in ("name", "key", "idx") if hasattr(entry, field)), entry)

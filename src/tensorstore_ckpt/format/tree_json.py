@@ -91,8 +91,8 @@ class TreeEncoder:
         return [[self._key(key, keys), node] for key, node in items]
 
     def _key(self, key: Any, keys: Keys) -> Any:
-        # Neither would return as a key that equals it.
-        if isinstance(key, io.BytesIO) or (children(key) is not None and not isinstance(key, tuple)):
+        # None of these would return as a key that finds its entry.
+        if isinstance(key, io.BytesIO | type) or (children(key) is not None and not isinstance(key, tuple)):
             raise self._refusal(key, (*keys, key))
         if isinstance(key, tuple):
             for part in key:

@@ -69,9 +69,9 @@ class EnumMember:
             return None
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, enum.Enum):
-            return (self.class_name, self.name) == (type(other).__name__, other.name)
-        return isinstance(other, EnumMember) and (self.class_name, self.name) == (other.class_name, other.name)
+        if (theirs := enum_member(other)) is None or (self.class_name, self.name) != (theirs.class_name, theirs.name):
+            return False
+        return self.name is not None or bool(self.value == theirs.value)
 
     def __hash__(self) -> int:
         return hash(self.name)  # As an enum's is.

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays.array import Array, part
 from ..errors import UnsupportedError, UsageError
-from ..format.dtypes import NDArray
+from ..format.dtypes import DType, NDArray
 from ..format.grid import Box, Grid, Shape, box_shape, clipped_grid, intersect, relative, whole_box
 from ..format.tiling import box_name
 from ..storage.files import Extent
@@ -29,6 +29,13 @@ def check_has_values(value: Any) -> None:
         raise UnsupportedError("it is abstract and has no values. Save real arrays, outside of jit.")
     if value.is_deleted():
         raise UnsupportedError("it was deleted or donated. Save it before the call that donates it.")
+
+
+def stored_form(value: Any) -> tuple[DType, Shape]:
+    """The type and shape that it is saved with. It need have no values, nor lie in this process."""
+    if is_key(value):
+        value = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
+    return checked_dtype(value.dtype), tuple(value.shape)
 
 
 def is_whole_here(value: Any) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from ..format.composites import CELL, PER_CHANNEL, PER_TENSOR, SPARSE_INDICES, Composite, composite_of
+from ..errors import UnsupportedError
+from ..format.composites import CELL, PER_CHANNEL, PER_TENSOR, SPARSE_INDICES, SUBCLASS, Composite, composite_of
+from ..format.tree import map_tree
 
 # A fresh optimizer has no state whose class could serve. Each of these classes is used only if it is imported already.
 _OPTIMIZER_STATES = {
@@ -19,6 +21,8 @@ _OPTIMIZER_STATES = {
 
 def built(record: Composite) -> Any:
     """The tensor, or the record if its class is not at hand. Raises `ValueError` if the parts do not fit together."""
+    if record.kind != SUBCLASS and any(part.is_meta for part in record.parts.values()):  # It needs their values.
+        return record
     try:
         if record.kind in SPARSE_INDICES:
             tensor = _sparse(record)
@@ -36,8 +40,10 @@ def built(record: Composite) -> Any:
 
 
 def built_like(template: Any, parts: dict[str, Any]) -> Any:
-    """A subclass's tensor with the class and the attributes of `template`."""
+    """A subclass's tensor with the class and the attributes of `template`, on the device of its parts."""
     _, attributes = template.__tensor_flatten__()
+    if (device := next(iter(parts.values()), template).device) != template.device:
+        attributes = map_tree(lambda _, leaf: device if isinstance(leaf, torch.device) else leaf, attributes)
     return type(template).__tensor_unflatten__(dict(parts), attributes, template.shape, template.stride())
 
 
@@ -72,9 +78,16 @@ def _cell(record: Composite) -> Any:
     if any(w.ndim != 2 or b.shape != w.shape[:1] for w, b in zip(weights, biases, strict=True)):
         raise ValueError("its biases do not fit its weights")
     operations = torch.ops.quantized
+    pack = operations.linear_prepack if weights[0].is_quantized else operations.linear_prepack_fp16
+    try:
+        packed = list(map(pack, weights, biases))
+    except RuntimeError as error:  # Not every engine takes every kind of weight.
+        raise UnsupportedError(
+            f"torch cannot pack the weights of a quantized LSTM or GRU ({error}). "
+            "Choose another torch.backends.quantized.engine, or pass framework='numpy'."
+        ) from None
     if not weights[0].is_quantized:
-        return operations.make_quantized_cell_params_fp16(*map(operations.linear_prepack_fp16, weights, biases))
-    packed = map(operations.linear_prepack, weights, biases)
+        return operations.make_quantized_cell_params_fp16(*packed)
     return operations.make_quantized_cell_params_dynamic(*packed, *biases, record.context["reduce_range"])
 
 

@@ -9,23 +9,27 @@ from functools import partial
 from typing import Any
 
 from ..arrays.array import Array
-from ..arrays.source import Source
+from ..arrays.source import Source, SourceView
 from ..arrays.tensor_data import TensorData
 from ..delta.decoding import DeltaArray
 from ..errors import BaseMismatchError, UnsupportedError, UsageError
+from ..format.composites import SPARSE_INDICES, Composite
 from ..format.encodings import Quantized, SparseCoo
 from ..format.grid import whole_box
 from ..format.table import SAME
+from ..format.tree import is_scalar_list, nodes, ref_indexes
 from ..parallel import Workers, run_all
 from ..reading.checkpoint import Checkpoint
 from ..reading.detection import Location
 from ..reading.engine import reading_ahead
 from ..reading.fill import UNCHANGED, Fill, FillPlan
+from ..reading.load import load
 from ..reading.opener import open_source
 from ..reading.update import Cell, TensorUpdate, cells_of, state_of, write_updates
 from ..state.live import LiveSource
 from ..state.matching import NameMatcher, PrefixChange
 from ..state.modules import is_module, refresh
+from ..state.reviving import misfit_of
 from ..storage.urls import StorageOptions
 
 # Past this much of what was checked and waits to be written, a chunk is decoded again when its turn comes.
@@ -47,8 +51,13 @@ def apply(delta: Location, into: Any, *, threads: int | None = None, storage_opt
     source = open_source(delta, live, storage_options=storage_options)
     try:
         with contextlib.closing(source):
-            plan = _plan(source, live, _live_state(into) if hasattr(into, "state_dict") else None)
-            write_updates(_checked(plan, source, live, threads), threads)
+            targets = _targets(source, live)
+            composites = _matching_composites(source, live, targets)
+            plan = _plan(source, live, targets, _live_state(into) if hasattr(into, "state_dict") else None)
+            updates = _checked(plan, source, live, threads)
+            if any(update.changes_anything for update in updates):
+                _check_indices(source, composites, threads)
+            write_updates(updates, threads)
         if is_module(into):
             refresh(into)
         _interrupted.discard(source.version)
@@ -62,10 +71,42 @@ def _live_state(into: Any) -> LiveSource:
     return LiveSource(state_of(into), root="into")
 
 
-def _plan(source: Source, live: LiveSource, again: LiveSource | None) -> FillPlan:
+def _composites(source: Source) -> dict[int, list[Composite]]:
+    """For each tensor that is a part, what it is a part of, from the outside in."""
+    around: dict[int, list[Composite]] = {}
+    for _, node, _ in nodes(source.tree(), is_scalar_list):
+        for index in ref_indexes(node) if type(node) is Composite else ():
+            around.setdefault(index, []).append(node)
+    return around
+
+
+def _matching_composites(source: Source, live: LiveSource, targets: list[int]) -> list[Composite]:
+    """The delta's. Parts that have the right shapes still mean other values under another class or other settings."""
+    if not live.part_names():
+        return []
+    saved, ours, matching = _composites(source), _composites(live), dict[int, Composite]()
+    for number, index in enumerate(targets):
+        news, olds = saved.get(number, []), ours.get(index, [])
+        causes = map(misfit_of, news, olds) if len(news) == len(olds) else ["is not made as the saved one was"]
+        for cause in filter(None, causes):
+            raise BaseMismatchError(
+                f"The tensor with {live.names[index]!r} {cause}. {UNCHANGED} Build or quantize it as the base was."
+            )
+        matching |= {id(record): record for record in news}
+    return list(matching.values())
+
+
+def _check_indices(source: Source, composites: list[Composite], threads: int | None) -> None:
+    """torch would crash on an index that is out of range, and a load refuses one."""
+    for record in composites:
+        if record.kind in SPARSE_INDICES:
+            load(Checkpoint(SourceView(source, record), None, owner=False), threads=threads)
+
+
+def _plan(source: Source, live: LiveSource, targets: list[int], again: LiveSource | None) -> FillPlan:
     """`again` is a second `state_dict`. An entry that lies elsewhere in it is a copy, and not worth writing to."""
     plan = FillPlan()
-    for number, index in enumerate(_targets(source, live)):
+    for number, index in enumerate(targets):
         name, new, old = source.names[number], source.tensor(number), live.tensor(index)
         if isinstance(new.kind.encoding, Quantized) and any(isinstance(array, DeltaArray) for array in new.arrays):
             raise UnsupportedError(

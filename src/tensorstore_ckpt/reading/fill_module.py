@@ -169,7 +169,7 @@ class ModuleFill:
         if has_stand_ins(read):
             read = Reviver(self._entries).revived(read)
         if trial:  # A hook may change in place what it is given, which it will be given again.
-            read = {name: value if shape_of(value) is None else value.clone() for name, value in read.items()}
+            read = {name: _cloned(value) for name, value in read.items()}
         return {**saved, **own, **read}
 
     def _hand_over(self, values: dict[str, Any], misshapen: dict[str, tuple[Shape, Shape]], outcome: str) -> FitReport:
@@ -211,6 +211,11 @@ def _add(plan: FillPlan, fill: Fill, refuse: bool) -> None:
                 f"{UNCHANGED} Untie them in the model."
             )
         plan.warnings.append(conflict(earlier.name, fill.name))
+
+
+def _cloned(value: Any) -> Any:
+    """torch cannot clone the weights of a quantized embedding."""
+    return value if shape_of(value) is None or value.is_quantized else value.clone()
 
 
 def _cannot_hold(name: str, saved: Any, live: Any) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, MutableMapping, Set
 from functools import partial
@@ -9,11 +11,14 @@ from typing import Any
 
 from ..arrays.joined import JoinedArray
 from ..arrays.source import Source
+from ..arrays.tensor_data import same_values
 from ..errors import MissingNameError, UnsupportedError, UsageError, suggestion, warn
 from ..format.checksums import digest
 from ..format.composites import SUBCLASS, Composite, composite_of
-from ..format.grid import whole_box
+from ..format.dtypes import DType
+from ..format.grid import Shape, whole_box
 from ..format.paths import name_bytes
+from ..format.pytrees import is_nnx_object
 from ..format.tree import (
     Keys,
     TensorRef,
@@ -23,6 +28,7 @@ from ..format.tree import (
     is_scalar_list,
     leaves,
     location,
+    nodes,
     rebuild,
     ref_indexes,
     replace_refs,
@@ -32,7 +38,7 @@ from ..frameworks.registry import framework_named, framework_of
 from ..frameworks.torch_distributed import blocks_of, is_distributed
 from ..state.matching import NameMatcher
 from ..state.reviving import Reviver, has_stand_ins, misfit_of
-from .engine import read_tensors, request_for
+from .engine import Request, read_tensors, request_for
 from .fill import UNCHANGED, Fill, FillPlan
 from .template import restore
 
@@ -49,8 +55,11 @@ class TreeFill:
         self._has_shards = any(map(is_distributed, _tensors(template)))
         self._plan = FillPlan()
         # Tensors that the template has no memory for, by their index in the source.
+        self._requests: dict[int, Request] = {}
         self._made: dict[int, Any] = {}
         self._met: dict[int, Any] = {}
+        # For each NNX object, the tensors that were saved where it was first met.
+        self._shared: dict[int, list[int]] = {}
         if ranks == 1 and isinstance(template, Mapping) and not template:
             raise UsageError("The state to fill is empty. Give it the keys to load, or load with no state to fill.")
         # The places of the template's own entries that could be added to another rank's.
@@ -72,11 +81,13 @@ class TreeFill:
         wanted, found = children(template), children(saved)
         # One list or dict that stands in two places can take the values of only one of them.
         met, self._met[id(template)] = id(template) in self._met, template
+        if is_nnx_object(template):  # It stays one object, however many places it stands in.
+            self._check_shared(template, saved, keys)
         by_key = isinstance(template, MutableMapping) and isinstance(saved, Mapping) and not isinstance(saved, Counter)
-        if by_key and not (met and not _tensors(template)):
+        if by_key and not (met and _is_plain(template)):
             return self._match_mapping(template, saved, keys)
         is_window = isinstance(template, deque) and len(template) != len(found or ())
-        if is_window or not _tensors(template):
+        if is_window or _is_plain(template):
             holder = None if met else template
             if ref_indexes(saved) or type(template) in (list, tuple, deque) or isinstance(template, Mapping):
                 take = self._take(saved, keys)
@@ -92,6 +103,11 @@ class TreeFill:
             raise self._missing((*keys, key), values)
         parts = [(key, self._match(child, values[key], (*keys, key))) for key, child in wanted]
         return partial(_rebuilt, template, parts)
+
+    def _check_shared(self, template: Any, saved: Any, keys: Keys) -> None:
+        first, tensor = self._shared.setdefault(id(template), here := ref_indexes(saved)), self._source.tensor
+        if first != here and not all(map(same_values, map(tensor, first), map(tensor, here))):
+            raise self._misfit(keys, "is shared with another place, but was saved with other values")
 
     def _match_mapping(self, template: MutableMapping[Any, Any], saved: Any, keys: Keys) -> Callable[[], Any]:
         if all(isinstance(key, str) for key in (*template, *saved)) and template.keys() - saved.keys():
@@ -130,8 +146,14 @@ class TreeFill:
                     "An optimizer that has not stepped has no moments yet: take its state "
                     "with torch.distributed.checkpoint.state_dict.get_state_dict, which makes them."
                 )
-            self._made[index] = None
+            self._make(index)
         return partial(self._taken, saved, keys)
+
+    def _make(self, index: int, replaced: Any = None) -> None:
+        """A new tensor has the framework and the device or sharding of the one that it replaces."""
+        data, ours = self._source.tensor(index), framework_of(replaced)
+        framework, device = (ours, ours.device_of(replaced)) if ours else (framework_named(data.kind.framework), None)
+        self._requests[index] = request_for(self._source.names[index], data, framework, device=device)
 
     def _taken(self, saved: Any, keys: Keys) -> Any:
         return self._revived(replace_refs(saved, lambda _, ref: self._made[ref.index]), keys)
@@ -140,7 +162,8 @@ class TreeFill:
         if cause := misfit_of(saved, template):
             raise self._misfit(keys, cause)
         if saved.kind != SUBCLASS:  # It cannot be written in place.
-            self._made |= dict.fromkeys(ref_indexes(saved))
+            for index in ref_indexes(saved):
+                self._make(index, template)
             return partial(self._taken, saved, keys)
         parts = getattr(composite_of(template), "parts", {})
         finishes = {name: self._match(part, saved.parts[name], (*keys, name)) for name, part in parts.items()}
@@ -161,14 +184,13 @@ class TreeFill:
             if is_distributed(template):
                 blocks = blocks_of(template)
                 shape, views = blocks.shape, blocks.views
+            elif framework.name == "jax":
+                from ..frameworks.jax_shards import stored_form
+
+                return self._replace(template, *stored_form(template), saved, keys)
+            elif (live := framework.capture(template)).kind.encoding is not None:
+                return self._replace(template, live.dtype, live.shape, saved, keys)
             else:
-                live = framework.capture(template)
-                if live.kind.encoding is not None or framework.name == "jax":  # It cannot be written in place.
-                    if (live.dtype, live.shape) != (data.dtype, data.shape):
-                        found, was = (f"{each.dtype.name} {each.shape}" for each in (live, data))
-                        raise self._misfit(keys, f"is {found}, but {was} was saved")
-                    self._made[saved.index] = None
-                    return lambda: self._made[saved.index]
                 shape, views = live.shape, [(whole_box(live.shape), template)]
             if shape != data.shape:
                 raise self._misfit(keys, f"has the shape {shape}, but {data.shape} was saved")
@@ -177,6 +199,14 @@ class TreeFill:
         except UnsupportedError as error:
             raise UnsupportedError(f"Cannot load {location('state', keys)} in place: {error} {UNCHANGED}") from None
         return lambda: template
+
+    def _replace(self, template: Any, dtype: DType, shape: Shape, saved: TensorRef, keys: Keys) -> Callable[[], Any]:
+        """For a tensor that cannot be written in place."""
+        data = self._source.tensor(saved.index)
+        if (dtype, shape) != (data.dtype, data.shape):
+            raise self._misfit(keys, f"is {dtype.name} {shape}, but {data.dtype.name} {data.shape} was saved")
+        self._make(saved.index, template)
+        return lambda: self._made[saved.index]
 
     def _add(self, fill: Fill, keys: Keys) -> None:
         if not fill.type_fits():
@@ -200,10 +230,10 @@ class TreeFill:
     def run(self, threads: int | None, claimed: Set[bytes]) -> Any:
         """The template, filled in. Its mutable branches stay the same objects. `claimed` has the others' `claims`."""
         self._claimed = claimed
-        tensors = {self._source.names[index]: self._source.tensor(index) for index in self._made}
-        requests = [request_for(name, data, framework_named(data.kind.framework)) for name, data in tensors.items()]
+        indexes = list(self._requests)
+        requests = list(map(self._requests.pop, indexes))
         values = [value for _, value in read_tensors(requests, threads, None, "Loading")]
-        self._made = dict(zip(self._made, values, strict=True))
+        self._made = dict(zip(indexes, values, strict=True))
         self._plan.run(threads)
         state = self._finish()
         warn(self._plan.warnings, stacklevel=2)
@@ -224,6 +254,10 @@ def _tensors(tree: Any) -> list[Any]:
     return [leaf for _, leaf in leaves(tree, is_scalar_list) if framework_of(leaf)]
 
 
+def _is_plain(tree: Any) -> bool:
+    return not any(framework_of(node) or is_nnx_object(node) for _, node, _ in nodes(tree, is_scalar_list))
+
+
 def _claim(keys: Keys, key: Any) -> bytes:
     """Short, since every rank sends one for each of its plain values."""
     return digest(name_bytes(location("", (*keys, key))))[:8]
@@ -239,11 +273,17 @@ def _adopt(template: Any, loaded: Any) -> Any:
     elif isinstance(template, Counter) and isinstance(loaded, Counter):
         template.clear()
         template.update(loaded)
-    elif (is_namespace(template) and is_namespace(loaded)) or (
-        is_dataclass_instance(template) and type(loaded) is type(template) and not template.__dataclass_params__.frozen
-    ):
-        for name, value in children(loaded) or ():
-            setattr(template, name, value)
+    elif is_namespace(template) and is_namespace(loaded):
+        vars(template).update(vars(loaded))
+    elif type(loaded) is not type(template) or isinstance(template, enum.Enum):
+        return loaded
+    elif is_nnx_object(template) and hasattr(type(template), "update_from_state"):
+        template.update_from_state(loaded)
+    elif is_nnx_object(template):
+        vars(template).update(vars(loaded))
+    elif is_dataclass_instance(template) and not template.__dataclass_params__.frozen:
+        for name in (*(field.name for field in dataclasses.fields(loaded)), *getattr(loaded, "__dict__", ())):
+            setattr(template, name, getattr(loaded, name))
     else:
         return loaded
     return template

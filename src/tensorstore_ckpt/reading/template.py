@@ -35,7 +35,7 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build
     is_tensor = isinstance(template, Beside) or framework_of(template) is not None
     if type(saved) is Composite:
         return _composite(template if is_tensor else None, saved, leaf, keys)
-    wanted, found = None if is_tensor else children(template), children(saved)
+    wanted, found = None if is_tensor or isinstance(template, enum.Enum) else children(template), children(saved)
     # How far a window has filled is no part of its form.
     is_window = isinstance(template, deque) and len(template) != len(found or ())
     if wanted is None or is_window or (not wanted and isinstance(template, dict | list)):
@@ -43,7 +43,7 @@ def restore(template: Any, saved: Any, leaf: Leaf, keys: Keys = (), build: Build
             return leaf(keys, saved, template if is_tensor else None)
         if is_tensor and (found is not None or len(getattr(template, "shape", ()))):
             raise _mismatch(keys, f"is a tensor, but a {type(saved).__name__} was saved there")
-        if isinstance(template, enum.Enum):
+        if isinstance(template, enum.Enum) and saved is not None:
             return _member(type(template), saved, keys)
         return replace_refs(saved, lambda inner, ref: leaf(inner, ref, None), keys)
     if found is None:
@@ -89,6 +89,9 @@ def _member(kind: type[enum.Enum], value: Any, keys: Keys) -> enum.Enum:
         if (member := value.of(kind)) is None:
             raise _mismatch(keys, f"is a {kind.__name__}, which has no member {value.name!r}")
         return member
+    for member in kind if isinstance(value, dict) else ():  # One that is also a dataclass is saved as its fields.
+        if dict(children(member) or ()) == value:
+            return member
     try:
         return kind(value)
     except ValueError:
