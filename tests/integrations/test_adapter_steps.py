@@ -13,7 +13,7 @@ import transformers
 
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.foreign.model_files import FILES_KEY, files_of_model, pack_files, read_given_files, unpack_files
-from tensorstore_ckpt.integrations.transformers import from_pretrained
+from tensorstore_ckpt.integrations.transformers import TensorstoreTrainer, from_pretrained
 
 SIZES = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -162,6 +162,42 @@ def test_an_adapter_run_exports_loads_and_merges(base, tmp_path, tsckpt):
     assert torch.allclose(logits(stock(tmp_path / "merged")), expected, atol=1e-6)
     merged = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert (merged.eos_token, merged.chat_template) == ("c", tokenizer().chat_template)
+
+
+def with_second_adapter(base):
+    model = peft.get_peft_model(stock(base), lora(target_modules=["k_proj"], modules_to_save=["lm_head"]))
+    model.add_adapter("second", lora())
+    model.set_adapter("second")
+    return model
+
+
+def added(base):
+    (model := stock(base)).add_adapter(lora())
+    return model
+
+
+def nameless(base):
+    return peft.get_peft_model(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), lora())
+
+
+@pytest.mark.parametrize("make", [with_second_adapter, added, nameless])
+def test_no_reader_drops_the_base_weights_that_a_step_holds(base, tmp_path, make):
+    model, run, tokens = make(base), tmp_path / "run", torch.arange(1, 7)
+    for name, weight in model.named_parameters():
+        weight.requires_grad |= name.endswith(("norm.weight", "proj.base_layer.weight", "original_module.weight"))
+    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
+    with warnings.catch_warnings(action="ignore"):
+        TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
+    with warnings.catch_warnings(record=True, action="always", category=tc.CheckpointWarning) as caught:
+        loaded = [from_pretrained(run, base_model=base)]
+        for prefix in (None, "model"):
+            tc.convert(run, tmp_path / "adapter", format="safetensors", prefix=prefix)
+            loaded.append(peft.PeftModel.from_pretrained(stock(base), tmp_path / "adapter"))
+        with tc.merge_lora(base, run) as merged:
+            tc.convert(merged, tmp_path / "merged", format="safetensors")
+    assert all(torch.equal(logits(each), logits(model)) for each in loaded)
+    assert torch.allclose(logits(stock(tmp_path / "merged")), logits(model), atol=1e-5)
+    assert ["without 3 tensors" in str(each.message) for each in caught] == [True] * 4 * (make is with_second_adapter)
 
 
 def resized(base):

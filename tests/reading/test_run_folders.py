@@ -1,5 +1,6 @@
 """A run's folder is a source, and stands for its latest step."""
 
+import os
 import pickle
 import shutil
 
@@ -109,6 +110,9 @@ def test_the_folder_of_a_trainer(tmp_path):
     final = {"weight": np.ones(3, np.float32)}
     tc.convert(tc.dumps(final), tmp_path / "model.safetensors")
     assert_same(tc.load(tmp_path), final)
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    with pytest.warns(tc.CheckpointWarning, match="'step-00000010.tsckpt' was written later"):
+        assert_same(tc.load(tmp_path), final)
 
 
 def test_a_published_folder_stands_for_its_newest_version_with_its_files(tmp_path):

@@ -32,6 +32,7 @@ from ..writing.catalog import SaveReport
 from ..writing.options import OPTION_NAMES, SaveOptions
 from ..writing.save import save
 from ..writing.target import Target, protect_source
+from .lora.step import adapter_of_step
 from .verify import without_damage
 
 # The options of `save` that only our own format has.
@@ -87,8 +88,11 @@ def convert(
         part, own_files = narrowed(shown, prefix, select), FILES_KEY not in (metadata or {})
         metadata = kept_metadata(shown, metadata)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
-        if prefix is None and has_config and destination is not None and destination.is_folder:
-            part = model_part(part)
+        if has_config and destination is not None and destination.is_folder:
+            if prefix is None:
+                part = adapter_of_step(part) or model_part(part)
+            elif prefix == "model" and (adapter := adapter_of_step(shown)):
+                part = narrowed(adapter, None, select)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
         is_whole_copy = part.names == shown.whole.names and own_files

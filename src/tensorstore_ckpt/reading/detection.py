@@ -36,7 +36,7 @@ from ..storage import addresses
 from ..storage.files import File, MemoryFile
 from ..storage.local.files import LocalFile
 from ..storage.urls import Url
-from .latest_step import open_latest
+from .latest_step import open_latest, warn_of_later_step
 from .sharded_source import ShardedSource
 from .stored_source import StoredSource
 
@@ -191,6 +191,7 @@ def _open_directory(path: str) -> Source:
         raise UnsupportedError(
             f"{path!r} is a folder with no checkpoint, run, Zarr group or model weights. Name a file in it."
         )
+    warn_of_later_step(path, names, weights)
     weights = addresses.join(path, weights)
     source = _open_file(addresses.open_file(weights), weights)
     if isinstance(source, ForeignSource):

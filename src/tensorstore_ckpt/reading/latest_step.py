@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from ..arrays.source import Source
 from ..errors import MissingFileError, UsageError, warn
@@ -32,6 +33,15 @@ def open_latest(folder: str, names: Collection[str], open_step: Callable[[str], 
             if names == before:
                 raise
     return _open_listed(folder, names, open_step)
+
+
+def warn_of_later_step(folder: str, names: Collection[str], weights: str) -> None:
+    """A folder with a model's weights stands for those, though its run may have gone on since."""
+    step = max(filter(parse_step_name, names), default=None)
+    if step and not addresses.store_for(folder).is_remote:
+        with suppress(FileNotFoundError):
+            if os.path.getmtime(os.path.join(folder, step)) > os.path.getmtime(os.path.join(folder, weights)):
+                warn([f"{folder!r} stands for {weights!r}, though {step!r} was written later. Name one of them."], 2)
 
 
 def _open_listed(folder: str, names: Collection[str], open_step: Callable[[str], Source]) -> Source:

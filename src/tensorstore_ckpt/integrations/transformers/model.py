@@ -26,6 +26,7 @@ from ...foreign.model_files import (
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
 from ...operations.convert import kept_metadata
+from ...operations.lora.step import adapter_of_step
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
 from ...reading.views import model_part, narrowed
@@ -151,6 +152,8 @@ def _model(
 
 
 def _model_part(whole: Source, prefix: str | None) -> Source:
+    if prefix in (None, "model") and (adapter := adapter_of_step(whole)):
+        return adapter
     return model_part(whole) if prefix is None and not whole.renamed else narrowed(whole, prefix)
 
 

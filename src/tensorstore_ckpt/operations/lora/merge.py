@@ -27,6 +27,7 @@ from ...storage.text import decode_text
 from ..convert import kept_metadata
 from .config import LoraConfig, parse_config
 from .placing import name_mapping, square_is_transposed
+from .step import adapter_of_step
 
 _PEFT_PREFIX = "base_model.model."
 _WORD_EMBEDDING = re.compile(r"(?:^|[./])(?:embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings)\.weight$")
@@ -78,7 +79,7 @@ class _MergedSource(Source):
     ) -> None:
         """Without `close` it owns both sources, as after it was sent to another process."""
         self._base, self._adapter, self._close = base, adapter, close
-        factors = model_part(adapter)
+        factors = adapter_of_step(adapter) or model_part(adapter)
         self._is_step = factors is not adapter
         self.label = f"{base.label} + {adapter.label}"
         self.names, self.renamed = list(base.names), base.renamed
