@@ -4,6 +4,7 @@ import enum
 import errno
 import os
 import pickle
+import subprocess
 import sys
 import threading
 from datetime import timedelta
@@ -16,8 +17,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils.data import DataLoader
 
 import tensorstore_ckpt as tc
-from support import assert_same
-from support.lightning_jobs import QUIET, Module, fit
+from support import ROOT, assert_same
+from support.lightning_jobs import QUIET, Module, Stream, fit
 from tensorstore_ckpt.integrations.lightning import (
     TensorstoreCallback,
     TensorstoreCheckpointIO,
@@ -71,6 +72,39 @@ def test_a_run_goes_on_from_each_checkpoint_as_lightnings_own_does(tmp_path, sav
         assert tc.diff(resumed, expected).equal, path.name
     without = fit(tmp_path, [], paths[0], saving={"save_top_k": 0}, plugins=[TensorstoreCheckpointIO()], **options)
     assert not tc.diff(without, expected).equal
+
+
+def test_a_run_that_went_on_from_an_epochs_last_batch_can_go_on_again(tmp_path):
+    def run(name, start=None):
+        callbacks = [TensorstoreCallback(), LambdaCallback(on_train_epoch_start=lambda trainer, module: torch.rand(1))]
+        return fit(tmp_path / name, callbacks, start, saving=STEPS | {"save_top_k": -1, "filename": "{step}"})
+
+    expected = run("first")
+    assert tc.diff(run("second", tmp_path / "first/step=4.ckpt"), expected).equal
+    assert tc.diff(run("third", tmp_path / "second/step=6.ckpt"), expected).equal
+
+
+def test_data_that_has_shrunk_ends_the_epoch_and_not_the_fit(tmp_path):
+    fit(tmp_path, [TensorstoreCallback()], saving=STEPS, loading={"stream": True}, max_steps=7)
+    trainer = lightning.Trainer(callbacks=[TensorstoreCallback(), ModelCheckpoint(tmp_path)], max_epochs=3, **QUIET)
+    trainer.fit(Module(), DataLoader(Stream(), 8), ckpt_path=tmp_path / "epoch=1-step=7.ckpt")
+    assert trainer.global_step == 9
+
+
+def test_the_weights_return_from_processes_that_lightning_started(tmp_path):
+    script = """if True:
+        import tensorstore_ckpt as tc
+        from support.lightning_jobs import QUIET, DataLoader, Module, lightning, torch
+        from tensorstore_ckpt.integrations.lightning import TensorstoreCallback
+
+        options = {"strategy": "ddp_fork", "devices": 2, "max_epochs": 1}
+        trainer = lightning.Trainer(callbacks=[TensorstoreCallback(background=True)], **options | QUIET)
+        trainer.fit(module := Module(), DataLoader(torch.ones(8, 4), 2))
+        saved = tc.load(trainer.checkpoint_callback.best_model_path)
+        assert len(saved["tensorstore_ckpt.random"]) == 2 and tc.diff(saved["state_dict"], module.state_dict()).equal
+    """
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True, timeout=300)
 
 
 def test_it_goes_on_from_a_stock_checkpoint_and_from_one_of_other_ranks(tmp_path):
@@ -127,6 +161,14 @@ def test_a_background_save_has_the_values_of_its_step_and_its_name_is_taken(tmp_
     fit(tmp_path / "background", [TensorstoreCallback(background=True), start], saving=saving)
     for name in ("same.ckpt", "same-v1.ckpt", "same-v2.ckpt"):
         assert not tc.diff(tmp_path / "plain" / name, tmp_path / "background" / name).changed
+
+
+def test_the_name_of_a_link_that_is_still_to_come_is_taken(tmp_path, monkeypatch):
+    opener = threading.Timer(0.2, Gate(monkeypatch).opened.set)
+    start = LambdaCallback(on_train_start=lambda trainer, module: opener.start())
+    linking = ModelCheckpoint(tmp_path, "linked", every_n_train_steps=3, save_last="link")
+    fit(tmp_path, [TensorstoreCallback(background=True), start, linking], saving={"save_last": True}, max_epochs=1)
+    assert [tc.load(tmp_path / name)["global_step"] for name in ("last.ckpt", "last-v1.ckpt")] == [3, 4]
 
 
 @pytest.mark.parametrize("epochs", [2, 4])
@@ -201,6 +243,15 @@ def test_load_from_checkpoint_gives_the_module_with_its_hyperparameters(tmp_path
     assert load_from_checkpoint(Sized, path, map_location="cpu", wait=None).hparams.wait is None
     with pytest.raises(RuntimeError, match="size mismatch"):
         load_from_checkpoint(Sized, path, size=Size.SMALL)
+
+
+def test_a_hyperparameter_that_was_left_out_does_not_get_its_default_in_silence(tmp_path):
+    trainer = lightning.Trainer(callbacks=[TensorstoreCallback(), ModelCheckpoint(tmp_path)], max_epochs=1, **QUIET)
+    with pytest.warns(tc.CheckpointWarning, match="It is left out"):
+        trainer.fit(Sized(wait=torch.nn.Tanh))
+    with pytest.warns(tc.CheckpointWarning, match=r"\['wait'\] could not be saved"):
+        load_from_checkpoint(Sized, path := trainer.checkpoint_callback.best_model_path)
+    assert load_from_checkpoint(Sized, path, wait=torch.nn.Tanh).hparams.wait is torch.nn.Tanh
 
 
 @pytest.mark.parametrize("by_class", [False, True])

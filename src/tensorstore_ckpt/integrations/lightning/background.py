@@ -33,6 +33,7 @@ class BackgroundIO(TensorstoreCheckpointIO):
             raise UsageError("A base in memory could change during a background save. Pass its path.")
         self._queue: SaveQueue | None = None
         self._saves: list[tuple[str, PendingSave]] = []
+        self._links: set[str] = set()
         self._free_buffers: list[Buffers] = []
         self._last_save_failed = False
 
@@ -80,9 +81,12 @@ class BackgroundIO(TensorstoreCheckpointIO):
     def link(self, path: str, link: str) -> None:
         """Lightning would link at once, to a file that is not there yet."""
         if os.path.abspath(path) != os.path.abspath(link):
+            self._links.add(self._resolve(link))
             self._after_the_save(partial(_link, path, link), link)
 
     def wait_for(self, path: Any) -> None:
+        if self._resolve(path) in self._links and not os.path.lexists(path):
+            self._wait()
         for at, save in self._saves:
             if at == self._resolve(path):
                 save.result()

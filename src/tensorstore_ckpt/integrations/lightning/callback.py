@@ -73,6 +73,11 @@ class TensorstoreCallback(Callback):  # type: ignore[misc]
         """Lightning may save once more, and then tears the plugin down."""
         self._unwrap()
 
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Under ddp_spawn the weights now go back in a file, to a process in which `setup` has never run."""
+        if hasattr(trainer.strategy.launcher, "get_extra_results"):
+            trainer.strategy.checkpoint_io = TorchCheckpointIO()
+
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Where Lightning has no hook. It changes that one object, and gives `wrapper` the method first."""
         setattr(owner, name, partial(wrapper, getattr(owner, name)))

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from ...errors import UsageError
+from ...errors import UsageError, warn
 from ...reading.checkpoint import AnySource
 from ...reading.load import load
 from ...state.reviving import revived
 from ...storage.urls import StorageOptions
+from .plugin import LEFT_OUT_KEY
 
 
 def load_from_checkpoint(
@@ -33,6 +34,8 @@ def load_from_checkpoint(
         raise UsageError("That is no checkpoint of Lightning. To fill a model from other weights, use load_into.")
     if (key := module_class.CHECKPOINT_HYPER_PARAMS_KEY) in state:
         state[key] = revived(state[key], list(_enum_members(module_class)))
+    if names := [name for name in state.get(LEFT_OUT_KEY, {}).get(key, ()) if name not in options]:
+        warn([f"The hyperparameters {names} could not be saved, and get their defaults. Pass them as options."], 2)
     # Lightning does the rest as it always does. What it unpickles was pickled here, from plain data.
     buffer = io.BytesIO()
     torch.save(state, buffer)

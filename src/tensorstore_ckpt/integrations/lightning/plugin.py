@@ -25,6 +25,8 @@ from ...writing.session import Session, for_many_saves
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 # Lightning puts the class of an OmegaConf configuration under these.
 _CLASSES = ("hparams_type", "datamodule_hparams_type")
+# The names of the hyperparameters that could not be stored, if there are any.
+LEFT_OUT_KEY = "tensorstore_ckpt.left_out"
 
 
 class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
@@ -43,7 +45,10 @@ class TensorstoreCheckpointIO(CheckpointIO):  # type: ignore[misc]
         if storage_options is not None:
             raise UsageError("This plugin takes no storage_options. Pass the options of save to its constructor.")
         state = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
-        state |= {key: _storable(state[key]) for key in _HYPERPARAMETERS if key in state}
+        for key in filter(checkpoint.__contains__, _HYPERPARAMETERS):
+            state[key] = _storable(checkpoint[key])
+            if names := [name for name in checkpoint[key] if name not in state[key]]:
+                state.setdefault(LEFT_OUT_KEY, {})[key] = names
         self._save(state, self._resolve(path))
 
     def _resolve(self, path: Any) -> str:

@@ -45,8 +45,13 @@ class RandomState:
     def start_run(self, start: Callable[[], None]) -> None:
         """In place of the start of Lightning's loop over epochs, whose hooks may draw random numbers."""
         start()
-        if self._loaded is not None:
-            self._restore(self._loaded["now"])
+        if self._loaded is None:
+            return
+        self._restore(self._loaded["now"])
+        loop = self._trainer.fit_loop
+        # After an epoch's last batch, Lightning would neither count the start of the next nor call its hooks.
+        if getattr(loop, "restarted_mid_epoch", False) and self._loaded["epoch"] < self._trainer.current_epoch:
+            loop.reset_restart_stage()
 
     def start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         """In place of the start of Lightning's loop over batches.
@@ -71,7 +76,7 @@ class RandomState:
             else:
                 fetcher.fetched -= done
             for _ in range(done):
-                next(fetcher)
+                next(fetcher, None)  # If the data has shrunk, a StopIteration would end the whole fit.
         if done:
             self._restore(now)
 
