@@ -47,6 +47,7 @@ def test_hyperparameters(tmp_path):
     assert tc.load(tmp_path / "a.ckpt") == {
         "hyper_parameters": plain | {"config": {"layers": [1, {"width": 2}]}},
         "datamodule_hyper_parameters": {"layers": [1, {"width": 2}]},
+        "tensorstore_ckpt.left_out": {"hyper_parameters": ["activation"]},
     }
 
 
