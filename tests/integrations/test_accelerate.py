@@ -66,10 +66,29 @@ def test_within_an_epoch_with_a_seedable_sampler(tmp_path):
     seedable = {"dataloader_config": accelerate.DataLoaderConfiguration(use_seedable_sampler=True)}
     first = Job(**seedable)
     first.train()
-    expected = first.train(save_after=2, folder=tmp_path)
+    first.train(save_after=2, folder=tmp_path)
+    expected = first.train()
     second = Job(seed=1, **seedable)
     second.accelerator.load_state(tmp_path)
-    assert_same(second.train(second.accelerator.skip_first_batches(second.loader, 2)), expected)
+    second.train(second.accelerator.skip_first_batches(second.loader, 2))
+    second.loader.set_epoch(2)
+    assert_same(second.train(), expected)
+
+
+def test_a_generator_that_only_the_sampler_has(tmp_path):
+    dispatching = {"dataloader_config": accelerate.DataLoaderConfiguration(dispatch_batches=True)}
+    first = Job(**dispatching)
+    first.train()
+    first.accelerator.save_state(tmp_path)
+    expected = first.train()
+    second = Job(seed=1, **dispatching)
+    second.accelerator.load_state(tmp_path)
+    assert_same(second.train(), expected)
+
+
+def test_a_save_within_an_accumulation_warns(tmp_path):
+    with pytest.warns(tc.CheckpointWarning, match="being accumulated"):
+        Job(gradient_accumulation_steps=2).train(save_after=3, folder=tmp_path)
 
 
 def test_a_numbered_run_is_not_written_over(tmp_path):
@@ -113,6 +132,35 @@ def test_a_stock_folder_is_read_only_on_request(tmp_path):
         ours.accelerator.load_state(tmp_path)
     accelerate.Accelerator.load_state(ours.accelerator, tmp_path)
     assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
+def test_a_numbered_stock_run_is_not_taken_for_none(tmp_path):
+    project = accelerate.utils.ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, iteration=9)
+    stock = Job(kind=accelerate.Accelerator, project_config=project).accelerator
+    stock.save_state()
+    stock.save_state()
+    ours = Job(project_config=project).accelerator
+    with pytest.raises(tc.UnsupportedError, match="checkpoint_10"):
+        ours.load_state()
+    ours.end_training()
+
+
+def test_other_ranks_restore_what_stands_beside_a_generator(tmp_path):
+    first, second = Job(), Job(seed=1)
+    first.train()
+    own = tc.capture(parts=[first.generator, first.scheduler])
+    with tc.CheckpointManager(tmp_path) as run:
+        run.save(1, {"per-rank": {0: own, 1: own}})
+        with pytest.warns(tc.CheckpointWarning, match="saved by 2 processes"):
+            tc.StepHook(run, parts=[second.generator, second.scheduler]).remove()
+    assert second.scheduler.last_epoch == 6
+    assert second.generator.initial_seed() == 1
+
+
+def test_a_hook_refuses_a_prepared_loader_with_no_state(tmp_path):
+    job = Job(kind=accelerate.Accelerator)
+    with tc.CheckpointManager(tmp_path) as run, pytest.raises(tc.UsageError, match="use_stateful_dataloader"):
+        tc.StepHook(run, optimizer=job.optimizer, loader=job.loader)
 
 
 def test_a_hook_counts_the_steps_of_a_prepared_optimizer(tmp_path):

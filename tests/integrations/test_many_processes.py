@@ -12,6 +12,7 @@ USUAL = (
     "fsdp",
     "fsdp lora",
     "other ranks",
+    "dispatching",
     "fsdp sigterm",
     "sft",
     "accelerate",

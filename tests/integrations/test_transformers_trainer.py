@@ -1,5 +1,6 @@
 """The Trainer saves through the manager, and a resumed run equals one that was never interrupted."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -432,8 +433,11 @@ def test_a_step_holds_the_adapter_alone(tmp_path, name):
     stock = trained(tmp_path / "stock", stock=True, **arguments(0))
     trained(tmp_path / "first", **arguments(0))
     assert_same(outcome(resumed_from(2, tmp_path / "first", **arguments(1))), outcome(stock))
-    tc.convert(tmp_path / "first", tmp_path / "export", format="safetensors")
-    assert tc.diff(*(tmp_path / at / "adapter_model.safetensors" for at in ("export", "stock/checkpoint-4"))).equal
+    with pytest.warns(tc.CheckpointWarning, match="first active") if "two" in name else contextlib.nullcontext():
+        tc.convert(tmp_path / "first", tmp_path / "export", format="safetensors")
+    found = tc.diff(*(tmp_path / at / "adapter_model.safetensors" for at in ("stock/checkpoint-4", "export")))
+    lost_by_peft = ("base_model.model.model.norm.weight",) if name == "a trained norm" else ()
+    assert (found.added, found.removed, found.changed) == (lost_by_peft, (), ())
     with tc.open(tmp_path / "first") as step:
         assert not [name for name in step if ".mlp." in name and "layers" in name]
 
@@ -482,3 +486,47 @@ def test_a_step_of_release_1_0_with_a_whole_peft_model_resumes(tmp_path):
 def test_the_mixin_must_come_first():
     with pytest.raises(tc.UsageError, match="first among the bases"):
         type("Wrong", (transformers.Seq2SeqTrainer, TensorstoreMixin), {})
+
+
+def test_a_late_on_save_cancels_no_log(tmp_path):
+    class Logging(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            trainer._training_run._manager.wait()
+
+        def on_save(self, *_, **__):
+            trainer.log({"uploaded": 1})
+
+    trainer = make_trainer(tmp_path, {"background": True}, callbacks=[Logging()], max_steps=3, logging_steps=1)
+    trainer.train()
+    assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == [1, 2, 3]
+
+
+def test_base_weights_that_a_callback_unfreezes_are_saved(tmp_path):
+    base = transformers.LlamaForCausalLM.from_pretrained(save_llama(tmp_path / "base"))
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+
+    class Unfreezing(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            base.model.norm.requires_grad_()
+
+    trainer = make_trainer(tmp_path / "run", model=model, callbacks=[Unfreezing()], max_steps=2)
+    trainer.optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trainer.train()
+    saved = run_in(tmp_path / "run").load()["parameters"]
+    assert torch.equal(saved["base_model.model.model.norm.weight"], base.model.norm.weight)
+
+
+def test_a_better_step_of_the_earlier_run_is_not_passed_over_in_silence(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best |= {"eval_strategy": "steps", "eval_steps": 1, "evaluation": texts(22), "max_steps": 3}
+    assert trained(tmp_path / "first", **best).state.best_global_step == 1
+    with pytest.warns(tc.CheckpointWarning, match="Step 1 had the best"):
+        trained(tmp_path / "second", **best, resume=run_in(tmp_path / "first").path(2))
+
+
+def test_a_run_that_never_saves_does_not_save_its_processor(tmp_path):
+    class Processor:
+        def save_pretrained(self, folder):
+            raise NotImplementedError
+
+    assert trained(tmp_path, processor=Processor(), save_strategy="no", max_steps=1).state.global_step == 1

@@ -218,6 +218,15 @@ def check_switching(folder, **setup):
     assert_same_ends(found, expected)
 
 
+def check_dispatching(folder):
+    """The first rank reads the batches of all."""
+    setup = {"layout": "ddp", "accelerator_config": {"dispatch_batches": True}, "max_steps": 3, "eval_strategy": "no"}
+    expected = launch(2, trainer_job, folder / "first", **setup)
+    found = launch(2, trainer_job, folder / "second", **setup, resume=folder / "first/step-00000002.tsckpt")
+    assert found[0]["start"] == 2
+    assert_same_ends(found, expected)
+
+
 def check_bucket(folder):
     os.chdir(folder)
     url, setup = os.environ["RUN_URL"], {"layout": "fsdp"}
@@ -345,6 +354,7 @@ CHECKS = {
     "fsdp": partial(check_trainer, layout="fsdp"),
     "fsdp lora": partial(check_trainer, layout="fsdp", lora=True, kills=(5,)),
     "other ranks": check_other_ranks,
+    "dispatching": check_dispatching,
     "fsdp sigterm": partial(check_sigterm_and_best, layout="fsdp"),
     "accelerate": check_accelerate,
     "accelerate alone": partial(check_accelerate, size=1),

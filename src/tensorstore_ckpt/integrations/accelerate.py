@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +14,13 @@ try:
 except ImportError as error:
     raise ImportError(f"This module needs accelerate and torch ({error}). Run `pip install accelerate`.") from error
 
-from ..errors import NotFoundError, UnsupportedError, UsageError
+from ..errors import CheckpointWarning, NotFoundError, UnsupportedError, UsageError
 from ..run.manager import CheckpointManager, group_of, is_committed
 from ..sharded.collective import ReadWith, load_sharded
 from ..sharded.group import Group
 from ..storage.addresses import join
 from .rank_objects import RankObjects, together
+from .training_state import stateful_objects
 
 __all__ = ["TensorstoreAccelerator"]
 
@@ -78,9 +81,11 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             "registered": self._custom_objects,
             "scaler": self.scaler,
             "epochs": [_LoaderEpoch(loader) for loader in self._dataloaders],
+            "generators": [_generators(loader) for loader in self._dataloaders],
             "dataloaders": [each for each in self._dataloaders if getattr(each, "use_stateful_dataloader", False)],
         }
-        return RankObjects(group, weights | {name: value for name, value in others.items() if value})
+        present = {name: value for name, value in others.items() if any(stateful_objects(value))}
+        return RankObjects(group, weights | present)
 
     def save_state(self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True) -> Any:
         """Every process calls it. It returns the path of the step."""
@@ -88,6 +93,12 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if automatic is None and output_dir is None:
             raise UsageError("Pass a folder to save_state, or set automatic_checkpoint_naming.")
         folder = automatic or os.fspath(output_dir or "")
+        if not self.sync_gradients:
+            message = (
+                "Gradients are being accumulated, and a step does not hold them, so a resumed run would lose those "
+                "batches. Call save_state only when accelerator.sync_gradients is true."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
         manager = self._manager(folder)
         manager.wait()
         step = self.save_iteration if automatic else (manager.latest_step or 0) + 1
@@ -118,11 +129,7 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if automatic is None and input_dir is None:
             raise UsageError("Pass a folder to load_state, or set automatic_checkpoint_naming.")
         options, folder = self._checkpoint_options, os.path.expanduser(input_dir or automatic or "")
-        if os.path.isfile(os.path.join(folder, "random_states_0.pkl")):
-            raise UnsupportedError(
-                f"{folder!r} is a checkpoint of the stock Accelerator, with pickles in it. If you trust it, call "
-                "accelerate.Accelerator.load_state(accelerator, folder)."
-            )
+        _refuse_stock(folder)
         if self._run is not None:
             self._run[1].wait()
         models = list(self._models)
@@ -134,6 +141,9 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if input_dir is not None:
             state = load_sharded(read, folder, group or Group.alone(), storage_options=options.get("storage_options"))
         elif self._manager(folder).latest_step is None:
+            # The caller would start afresh beside the stock Accelerator's folders. The error names the newest.
+            for name in sorted(glob.glob("checkpoint_*", root_dir=folder), key=lambda n: (len(n), n), reverse=True):
+                _refuse_stock(os.path.join(folder, name))
             raise NotFoundError(f"{folder!r} has no checkpoint yet. Start training without load_state.")
         else:
             state = self._manager(folder).load(into=read)
@@ -158,20 +168,34 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().end_training()
 
 
+def _refuse_stock(folder: str) -> None:
+    if os.path.isfile(os.path.join(folder, "random_states_0.pkl")):
+        raise UnsupportedError(
+            f"{folder!r} is a checkpoint of the stock Accelerator, with pickles in it. If you trust it, call "
+            "accelerate.Accelerator.load_state(accelerator, folder)."
+        )
+
+
+def _sampler(loader: Any) -> Any:
+    return loader.get_sampler() if hasattr(loader, "get_sampler") else None
+
+
+def _generators(loader: Any) -> list[Any]:
+    """A seedable sampler seeds its own anew in each epoch."""
+    owners = (loader, None if hasattr(_sampler(loader), "initial_seed") else _sampler(loader))
+    return [getattr(loader, "synchronized_generator", None), *(getattr(each, "generator", None) for each in owners)]
+
+
 class _LoaderEpoch:
-    """What a prepared loader shuffles by, which is the same on every rank."""
+    """The epoch and the seed that a prepared loader shuffles by, which are the same on every rank."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader
-        generators = (getattr(loader, name, None) for name in ("synchronized_generator", "generator"))
-        self._generators = [generator for generator in generators if generator is not None]
-        self._sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
+        self._loader, self._sampler = loader, _sampler(loader)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "iteration": getattr(self._loader, "iteration", 0),
             "seed": getattr(self._sampler, "initial_seed", None),
-            "generators": [generator.get_state() for generator in self._generators],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -179,5 +203,3 @@ class _LoaderEpoch:
             self._loader.set_epoch(state["iteration"])
         if state["seed"] is not None and self._sampler is not None:
             self._sampler.initial_seed = state["seed"]
-        for generator, saved in zip(self._generators, state["generators"], strict=False):
-            generator.set_state(saved)

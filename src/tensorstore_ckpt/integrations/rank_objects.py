@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ..arrays.source import Source, SourceView
 from ..errors import CheckpointWarning
-from ..format.tree import Keys, TensorRef, is_scalar_list, leaves, replace_refs, tensor_name, tensor_refs
+from ..format.tree import Keys, TensorRef, is_scalar_list, leaves, map_tree, replace_refs, tensor_name, tensor_refs
 from ..frameworks.registry import framework_named
 from ..frameworks.torch_distributed import is_distributed
 from ..reading.checkpoint import Checkpoint
@@ -54,15 +54,13 @@ class RankObjects:
     def read(self, source: Source, names: tuple[str, ...] | None = None) -> Any:
         """The state as one process would have captured it, or those entries. Of sharded tensors it reads its shards.
 
-        What other ranks than these have saved for themselves is left out.
+        If other ranks than these saved it, the first one's stands for all.
         """
         tree = source.tree()
         if not isinstance(tree, Mapping):
             return _loaded(source, tree)
-        if saved_ranks(tree) == self._size:
-            tree = _overlaid(tree, tree.get(_RANKS, {}).get(self._rank, {}))
-        else:
-            tree = {name: value for name, value in tree.items() if name not in self._own and name != RNG}
+        rank = self._rank if saved_ranks(tree) == self._size else 0
+        tree = _overlaid(tree, tree.get(_RANKS, {}).get(rank, {}))
         tree = {name: value for name, value in tree.items() if name != _RANKS and name in (names or tree)}
         shards: dict[int, Any] = {}
         for name in self._objects.keys() & tree.keys():
@@ -83,7 +81,8 @@ class RankObjects:
         """Every rank calls it, with what it has `read`."""
         objects, has_rng = self._objects, self._has_rng
         if isinstance(state, Mapping) and not self.has_same_ranks(state) and (has_rng or self._own):
-            objects, has_rng = {name: objects[name] for name in objects if name not in self._own}, False
+            objects = objects | {name: _without_own(objects[name]) for name in self._own}
+            has_rng = False
             message = (
                 f"The step was saved by {state[_RANKS]} processes, and {self._size} resume it. Random states and "
                 "places in the data are not restored, so the run will not repeat exactly."
@@ -111,6 +110,16 @@ def _differs_by_rank(value: Any) -> bool:
     return generator_access(value) is not None or (data is not None and isinstance(value, data.DataLoader))
 
 
+def _is_leaf(node: Any) -> bool:
+    return is_scalar_list(node) or hasattr(node, "state_dict")
+
+
+def _without_own(value: Any) -> Any:
+    """A list or a dict may have a scheduler beside a data loader. None if nothing is left."""
+    rest = map_tree(lambda _, leaf: None if _differs_by_rank(leaf) else leaf, value, _is_leaf)
+    return rest if any(stateful_objects(rest)) else None
+
+
 def _overlaid(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, **{name: state[name] | value if name in state else value for name, value in own.items()}}
 
@@ -123,7 +132,7 @@ def _counterparts(value: Any, saved: Any) -> Iterator[tuple[TensorRef, Any]]:
     """Saved tensors, each with the live one whose sharding it should have."""
     live: dict[str, Any] = {}
     refs = dict(tensor_refs(saved))
-    for keys, found in leaves(value, lambda node: is_scalar_list(node) or hasattr(node, "state_dict")):
+    for keys, found in leaves(value, _is_leaf):
         if is_optimizer(found):
             yield from _moments(found, keys, refs)
         else:

@@ -36,6 +36,11 @@ class StepHook:
         found = [value for _, value in stateful_objects(objects)]
         self._optimizers = list(filter(is_optimizer, found))
         last = _last_to_step(after, found)
+        if not all(getattr(value, "use_stateful_dataloader", True) for value in found):
+            raise UsageError(
+                "A prepared data loader has a state only with DataLoaderConfiguration(use_stateful_dataloader=True). "
+                "Set that, or leave the loader out and save between epochs."
+            )
         for name, value in objects.items():
             stateless = value is not None and next(stateful_objects(value), None) is None
             if name in ("gradients", "optimizer_state", _POSITION) or stateless or any(other_values(value)):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from accelerate.data_loader import DataLoaderDispatcher
+
 from ..random_state import global_state, set_global_state
 
 
@@ -48,7 +50,9 @@ class EpochBatches:
         """The loader's iterator, as it was after the last batch that was trained on."""
         now, done = global_state(), self.position["batches"]
         # A worker's generators advance with each batch, so workers must load them all again.
-        skipped = 0 if getattr(self._loader, "num_workers", 0) else max(0, done - 2)
+        # A dispatcher reads a batch for each process at a time, but accelerate would skip only one.
+        loads_all = getattr(self._loader, "num_workers", 0) or isinstance(self._loader, DataLoaderDispatcher)
+        skipped = 0 if loads_all else max(0, done - 2)
         loader = self._skip(self._loader, skipped) if skipped else self._loader
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(self.position["epoch"])

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 from transformers.trainer_callback import ExportableState
@@ -35,10 +36,14 @@ class StepContents:
     def __init__(self, trainer: Any, group: Group | None) -> None:
         self._trainer, self._group = trainer, group
         self._weights = weights_of(trainer.model)
+        self._base_digest = self._weights.base_digest()
+
+    @cached_property
+    def _processor_files(self) -> dict[str, bytes]:
+        trainer = self._trainer
         processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         has_files = hasattr(processor, "save_pretrained") and trainer.args.process_index == 0
-        self._processor_files = together(group, lambda: pack_files(read_given_files([processor] * has_files, None)))
-        self._base_digest = self._weights.base_digest()
+        return pack_files(read_given_files([processor] * has_files, None))
 
     def metadata(self) -> dict[str, Any]:
         files = self._processor_files | pack_files(files_of_model(self._weights.model))

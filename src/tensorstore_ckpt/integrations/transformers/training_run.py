@@ -122,8 +122,6 @@ class TrainingRun:
             self._check_saving()
         if control.should_log:
             self._record()
-        if self._unannounced is not None and is_committed(self._manager, self._unannounced.global_step):
-            self._finish_save()
         if self._manager.should_save(step, self._batches.position["epoch"]):
             control.should_save = True
 
@@ -179,6 +177,10 @@ class TrainingRun:
         control.should_save = False
         return control
 
+    def poll_save(self) -> None:
+        if self._unannounced is not None and is_committed(self._manager, self._unannounced.global_step):
+            self._finish_save()
+
     def _finish_save(self) -> None:
         """Callbacks hear of a background save only once its step exists."""
         state, self._unannounced = self._unannounced, None
@@ -199,8 +201,19 @@ class TrainingRun:
         elif args.load_best_model_at_end and manager.steps:
             message = f"No saved step has the metric {args.metric_for_best_model!r}, so the last model is kept."
             warnings.warn(message, CheckpointWarning, stacklevel=2)
+        if args.load_best_model_at_end and args.process_index == 0:
+            self._warn_if_best_is_elsewhere()
         # Set any earlier, the Trainer would take it for a folder of its own.
         state.best_model_checkpoint = None if best is None else str(manager.path(best))
+
+    def _warn_if_best_is_elsewhere(self) -> None:
+        step = self._trainer.state.best_global_step
+        if step is not None and all(record.step != step for record in self._manager.history):
+            message = (
+                f"Step {step} had the best {self._args.metric_for_best_model!r}, but belongs to the run that this one "
+                "went on from, so it was not loaded. Load it from there with from_pretrained."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
 
 
 class _Callback(transformers.TrainerCallback):  # type: ignore[misc]
@@ -213,6 +226,10 @@ class _FirstCallback(_Callback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._run.begin()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        # Any later, an `on_save` that logs or evaluates would cancel the log and the evaluation that are due.
+        self._run.poll_save()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._run.end()

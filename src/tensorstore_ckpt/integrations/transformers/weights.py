@@ -97,7 +97,9 @@ class AdapterWeights(WholeWeights):
         return adapter
 
     def objects(self) -> dict[str, Any]:
-        entries = entries_of(self.model)
+        entries, kept = entries_of(self.model), set(self._names)
+        # A callback may have unfrozen more since training began.
+        self._names = [name for name in entries if name in kept or getattr(entries[name], "requires_grad", False)]
         active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
         adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
         prefix = "" if self._is_wrapper else _WRAPPER_PREFIX
