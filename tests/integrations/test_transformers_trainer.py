@@ -530,3 +530,13 @@ def test_a_run_that_never_saves_does_not_save_its_processor(tmp_path):
             raise NotImplementedError
 
     assert trained(tmp_path, processor=Processor(), save_strategy="no", max_steps=1).state.global_step == 1
+
+
+def test_a_base_is_left_out_only_if_it_will_last(tmp_path):
+    base = save_llama(tmp_path / "base")
+    trained(tmp_path / "whole", model=from_pretrained(base), max_steps=1)
+    for source, is_saved in ((tmp_path / "whole", True), (base, False)):
+        trainer = trained(folder := tmp_path / f"lora {is_saved}", model=lora(from_pretrained(source)), max_steps=1)
+        with tc.open(folder) as step:
+            assert any(".mlp." in name for name in step) == is_saved
+    assert_same(from_pretrained(folder).state_dict(), trainer.model.state_dict())

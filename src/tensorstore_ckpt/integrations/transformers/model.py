@@ -25,6 +25,7 @@ from ...foreign.model_files import (
 )
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
+from ...format.manifest import STEP_KEY
 from ...operations.convert import kept_metadata
 from ...operations.lora.step import adapter_of_step
 from ...reading.checkpoint import AnySource, Checkpoint, opened
@@ -148,6 +149,9 @@ def _model(
     if unexpected and not adapter:  # An adapter for another task has no use for the head of its base.
         message = f"A {model_class.__name__} leaves out tensors of {label!r}. {FitReport(unexpected=unexpected)}"
         warnings.warn(message, CheckpointWarning, stacklevel=3)
+    # An adapter's steps leave out a base that has a name, so a step, which its run may delete, must not give one.
+    is_lasting = part is part.whole and part.address is not None and STEP_KEY not in part.metadata()
+    model.name_or_path = model.config.name_or_path = part.label if is_lasting else ""
     return model
 
 
