@@ -25,11 +25,11 @@ from ...foreign.model_files import (
 )
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
-from ...format.manifest import STEP_KEY
 from ...operations.convert import kept_metadata
 from ...operations.lora.step import adapter_of_step
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
+from ...reading.sharded_source import OwnSource
 from ...reading.views import model_part, narrowed
 from ...state.fit import FitReport, compare
 from ...state.modules import is_module
@@ -78,7 +78,7 @@ def from_pretrained(
         if not is_adapter([*files, *([] if config is None else [CONFIG])], part.names):
             if base_model is not None:
                 raise UsageError(f"{label!r} is no PEFT adapter. Leave base_model out.")
-            return build(part, files, model_class, config)
+            return build(part, path, files, model_class, config)
         adapter = Adapter(_parsed(files, ADAPTER_CONFIG, label), _weights(part, mmap=False), label)
     if is_module(base_model):
         if options or mmap or any(given is not None for given in (model_class, config, dtype)):
@@ -93,12 +93,13 @@ def from_pretrained(
                 f"Cannot find the base of the adapter {label!r}. Pass base_model=. {error}"
             ) from None
         files = unpack_files(kept_metadata(whole), whole.label)
-        base_model = build(_model_part(whole, None), files, model_class, config, adapter)
+        base_model = build(_model_part(whole, None), location, files, model_class, config, adapter)
     return adapter.put_on(base_model)
 
 
 def _model(
     part: Source,
+    location: Any,
     files: Mapping[str, bytes],
     model_class: Any,
     config: Any,
@@ -149,10 +150,17 @@ def _model(
     if unexpected and not adapter:  # An adapter for another task has no use for the head of its base.
         message = f"A {model_class.__name__} leaves out tensors of {label!r}. {FitReport(unexpected=unexpected)}"
         warnings.warn(message, CheckpointWarning, stacklevel=3)
-    # An adapter's steps leave out a base that has a name, so a step, which its run may delete, must not give one.
-    is_lasting = part is part.whole and part.address is not None and STEP_KEY not in part.metadata()
-    model.name_or_path = model.config.name_or_path = part.label if is_lasting else ""
+    model.name_or_path = model.config.name_or_path = _stock_name(part, location)
     return model
+
+
+def _stock_name(part: Source, location: Any) -> str:
+    """The name by which transformers would load it again, or none. An adapter's steps leave out a base that has one."""
+    if part is not part.whole or isinstance(part, OwnSource) or not isinstance(location, str | os.PathLike):
+        return ""
+    name = os.fspath(location).removeprefix("hf://")
+    is_on_hub = name != location and on_disk_or_hub(name) == location
+    return name if is_on_hub or os.path.isfile(os.path.join(location, CONFIG)) else ""
 
 
 def _model_part(whole: Source, prefix: str | None) -> Source:
