@@ -11,7 +11,7 @@ import click
 from ..codecs.chunk import CODEC_NAMES
 from ..errors import UsageError
 from ..foreign.formats import WRITTEN
-from ..lossy.rules import Rule, Rules, is_lossy
+from ..lossy.rules import MOMENT_BITS, Rule, Rules, is_lossy
 from ..operations import convert as converting
 from ..operations.lora.merge import merge_lora
 from ..reading.checkpoint import open
@@ -23,6 +23,8 @@ _RULE_FLAGS = (
     click.option("--rules", "file", metavar="FILE", help="A TOML file of [[rule]] tables."),
     click.option("--dtype", help="Lossy: cast to bf16, fp16, fp8 or another floating type."),
     click.option("--bits", type=int, help="Lossy: quantize to 8, 4 or 2 bits."),
+    click.option("--mantissa-bits", type=int, help="Lossy: round to so many bits of mantissa."),
+    click.option("--moments", is_flag=True, default=None, help="Lossy: round only the optimizer's moments."),
     click.option("--group-size", help="Elements for each scale (64 by default), or 'channel'."),
     click.option("--prune", type=float, help="Lossy: zero this fraction, smallest first."),
     click.option("--prune-scope", help="Of each 'tensor' (the default), or of the 'model'."),
@@ -125,7 +127,12 @@ def _rules_from(file: str | None, **flags: Any) -> Rules:
         return file or ()
     if str(given.get("group_size")).isdecimal():
         given["group_size"] = int(given["group_size"])
+    if given.get("moments") and given.keys() <= {"moments", "pattern", "exclude"}:
+        given["mantissa_bits"] = MOMENT_BITS
     rule = Rule(given.pop("pattern", "*"), **given)
     if not is_lossy(rule):
-        raise UsageError("--pattern and --exclude need --dtype, --bits, --prune or --prune-below. See also --select.")
+        raise UsageError(
+            "--pattern and --exclude need --dtype, --bits, --mantissa-bits, --moments, --prune or --prune-below. "
+            "See also --select."
+        )
     return [rule]

@@ -14,7 +14,7 @@ from ..forks import Process
 from ..format.dtypes import cast_target
 from ..format.limits import MAX_CHAIN
 from ..format.step_names import DELTA, FULL
-from ..lossy.rules import Rule, RuleList
+from ..lossy.rules import Rule, RuleList, is_lossy
 from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.checkpoint import opened
 from ..run.arguments import checked_metadata, whole_number
@@ -107,9 +107,10 @@ class Publisher:
             raise UsageError("A version is one file, against the version before. Leave out base= and container=.")
         options = for_many_saves(replace(options, storage_options=storage_options))
         rules = RuleList(options.rules).rules
-        if any(rule.bits or rule.prune is not None or rule.prune_below is not None for rule in rules):
+        if any(is_lossy(replace(rule, dtype=None)) for rule in rules):
             raise UnsupportedError(
-                "A Publisher's rules may cast, but not quantize or prune. Publish the tensors as the workers hold them."
+                "A Publisher's rules may cast, but not quantize or prune, nor round. "
+                "Publish the tensors as the workers hold them."
             )
         if self._dtype:
             rules = tuple([replace(rule, dtype=rule.dtype or self._dtype.name) for rule in (*rules, Rule("*"))])

@@ -28,7 +28,7 @@ class SingleFile:
     def __init__(self, state: Callable[[], Any], rules: RuleList, group: Group, chunk_size: int | None) -> None:
         self.source = LiveSource(state())
         self.rules: dict[str, Rule | None] = {}
-        rules.exact |= self.source.part_names()
+        rules.survey(self.source)
         for names, data in tied_names(self.source):
             self.rules |= dict.fromkeys(names, rule := rules.rule_for(names, data))
             if rule:

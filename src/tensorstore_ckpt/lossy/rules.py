@@ -12,12 +12,21 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase, translate
 from typing import Any, TypeAlias
 
+from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..codecs.chunk import checked_codec
 from ..errors import UsageError, suggestion
 from ..format.dtypes import cast_target
 from ..storage import addresses
 from ..storage.text import read_text
+from .moments import Moments, find_moments
+
+MOMENT_BITS = 4
+_NO_MATCH = "Check its pattern and the rules before it."
+_NO_MOMENTS = (
+    "It finds the moments in the whole state_dict() of a torch optimizer and in optax's states. Check the rules "
+    "before it, or name the tensors with Rule(pattern, mantissa_bits=)."
+)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -62,6 +71,7 @@ class Rule:
     axes. The other options lose information, and apply to floating tensors with at least one axis. `prune` zeroes that
     fraction of each tensor, or with `prune_scope="model"` of all that the rule matches; `prune_below` zeroes smaller
     magnitudes. `dtype` casts. `bits` quantizes in groups of `group_size` elements (64 by default) or by "channel".
+    `mantissa_bits` rounds, and keeps the type. With `moments=True` the rule matches only the moments of optimizers.
     """
 
     pattern: str
@@ -75,6 +85,13 @@ class Rule:
     prune_scope: str = "tensor"
     prune_below: float | None = None
     exclude: str | Sequence[str] = ()
+    mantissa_bits: int | None = None
+    moments: bool = False
+
+    @classmethod
+    def for_moments(cls, *, mantissa_bits: int = MOMENT_BITS, exclude: str | Sequence[str] = ()) -> Rule:
+        """Rounds the moments of torch's and optax's optimizers, wherever they lie in a state, and nothing else."""
+        return cls("*", moments=True, mantissa_bits=mantissa_bits, exclude=exclude)
 
     def __post_init__(self) -> None:
         if self.codec is not None:
@@ -87,13 +104,14 @@ class Rule:
             raise UsageError(f"In {self}, dtype must have a sign and a zero. Choose another floating type.")
         chunks = None if self.chunks is None else tuple(None if step == -1 else integer(step) for step in self.chunks)
         tidy = {"exclude": pattern_list(self.exclude, "exclude"), "dtype": dtype and dtype.name, "chunks": chunks}
-        for name, value in (tidy | {"bits": integer(self.bits)}).items():
+        for name, value in (tidy | {"bits": integer(self.bits), "mantissa_bits": integer(self.mantissa_bits)}).items():
             object.__setattr__(self, name, value)
 
     def _demands(self) -> list[tuple[bool, str]]:
         steps = () if self.chunks is None else self.chunks
         sound_chunks = isinstance(steps, Sequence) and all(s is None or s == -1 or (integer(s) or 0) > 0 for s in steps)
         sound_group = self.group_size == "channel" or (integer(self.group_size) or 0) > 0
+        sound_mantissa = 1 <= (integer(self.mantissa_bits) or 0) <= 52
         return [
             (isinstance(self.pattern, str), "the pattern must be a string such as '*.weight'"),
             (sound_chunks, "chunks must list a positive integer, None or -1 for each axis"),
@@ -106,6 +124,9 @@ class Rule:
             (self.prune_scope == "tensor" or self.prune is not None, "prune_scope needs prune"),
             (self.prune_below is None or _within(self.prune_below, 1e308), "prune_below must be a magnitude"),
             (self.prune is None or self.prune_below is None, "prune and prune_below exclude each other"),
+            (self.mantissa_bits is None or sound_mantissa, "mantissa_bits must be an integer from 1 to 52"),
+            (self.mantissa_bits is None or self.bits is None, "bits and mantissa_bits exclude each other"),
+            (isinstance(self.moments, bool), "moments must be True or False"),
         ]
 
     def __repr__(self) -> str:
@@ -115,7 +136,8 @@ class Rule:
 
 
 def is_lossy(rule: Rule) -> bool:
-    return any(option is not None for option in (rule.dtype, rule.bits, rule.prune, rule.prune_below))
+    options = (rule.dtype, rule.bits, rule.prune, rule.prune_below, rule.mantissa_bits)
+    return any(option is not None for option in options)
 
 
 Rules: TypeAlias = Iterable[Rule] | Rule | str | os.PathLike[str]
@@ -165,13 +187,24 @@ class RuleList:
         )
         self.lossy = any(map(is_lossy, self.rules))
         # The names of tensors that no lossy rule may take.
-        self.exact: set[str] = set()
+        self._exact: set[str] = set()
+        self._moments = Moments({}, False)
+        self._quantized_moments: list[str] = []
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)
 
     def __bool__(self) -> bool:
         return bool(self.rules)
+
+    def survey(self, source: Source) -> None:
+        """Note what only the tree can tell of its tensors. Call it before `rule_for`."""
+        if self.lossy:
+            self._exact |= source.part_names()
+        if any(rule.moments or rule.bits for rule in self.rules):
+            self._moments = find_moments(source)
+        if self._moments.has_empty_optimizer:  # As before its first step, which is no fault of the rule.
+            self._idle = {rule: None for rule in self._idle if not rule.moments}
 
     def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
         """The rule of one tensor with these tied names."""
@@ -180,7 +213,8 @@ class RuleList:
         for rule in self.rules:
             if (
                 any(matches(name, rule.pattern) for name in names)
-                and (self.exact.isdisjoint(names) or not is_lossy(rule))
+                and (self._exact.isdisjoint(names) or not is_lossy(rule))
+                and (not rule.moments or all(name in self._moments.orders for name in names))
                 and (rule.chunks is None or len(rule.chunks) == axes)
                 and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
             ):
@@ -191,6 +225,10 @@ class RuleList:
 
     def mark_effective(self, rule: Rule) -> None:
         self._idle.pop(rule, None)
+
+    def note_quantized(self, name: str) -> None:
+        if self._moments.orders.get(name) == 2 or name.endswith("exp_avg_sq"):
+            self._quantized_moments.append(name)
 
     def note_names(self, names: Sequence[str]) -> None:
         for pattern in list(self._idle_excludes):
@@ -204,8 +242,13 @@ class RuleList:
         ]
 
     def warnings(self) -> list[str]:
-        idle = [f"{rule} applies to no tensor. Check its pattern and the rules before it." for rule in self._idle]
-        return idle + self.idle_excludes()
+        messages = [f"{rule} applies to no tensor. {_NO_MOMENTS if rule.moments else _NO_MATCH}" for rule in self._idle]
+        if self._quantized_moments:
+            messages.append(
+                f"bits= quantizes an optimizer's second moments, such as {self._quantized_moments[0]!r}. Small ones "
+                "become zero, and they divide the update, so a resumed run suffers. Put Rule.for_moments() first."
+            )
+        return messages + self.idle_excludes()
 
 
 class ChosenRules(RuleList):
@@ -214,6 +257,9 @@ class ChosenRules(RuleList):
     def __init__(self, chosen: dict[str, Rule | None]) -> None:
         super().__init__({rule for rule in chosen.values() if rule})
         self._chosen = chosen
+
+    def survey(self, source: Source) -> None:
+        pass
 
     def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
         return self._chosen[names[0]]

@@ -11,11 +11,13 @@ from typing import Any
 from ..arrays.array import Array, DeferredArray
 from ..arrays.source import Source, tied_names
 from ..arrays.tensor_data import TensorData
+from ..codecs.mantissa import MANTISSA_BITS
 from ..errors import UnsupportedError, UsageError, naming_tensor
 from ..format.dtypes import NDArray, cast_target
 from ..format.encodings import CAST_FROM, Kind, Quantized
 from ..parallel import Workers
 from .pruning import Cut, find_cut
+from .rounding import RoundedArray
 from .rules import Rule, RuleList, is_lossy
 from .transform import Steps, TensorLoss, transform
 
@@ -49,13 +51,15 @@ class LossySource(Source):
         self._model_cuts: dict[Rule, Cut] = {}
         self._members: dict[Rule, list[Array]] = {}
         self._changed: dict[str, TensorData] = {}
-        rules.exact |= source.part_names()
+        rules.survey(source)
         tensors = tied_names(source)
         self._ties = [names for names, _ in tensors if names[1:]]
         for names, data in tensors:
             rule = rules.rule_for(names, data)
             if rule is None or not is_lossy(rule) or not can_change(data):
                 continue
+            if rule.bits:
+                rules.note_quantized(names[0])
             if rule.prune_scope == "model" and not whole:
                 raise UsageError(
                     "A Writer cannot prune over the whole model, which it never sees. Use save or convert."
@@ -79,14 +83,21 @@ class LossySource(Source):
             quantized = Quantized(dtype.name, shape, rule.bits, min(group, math.prod(shape)))
             if quantized != data.kind.encoding or changes:
                 changes.append(f"quantized to {rule.bits} bits")
+        kept = rule.mantissa_bits if (rule.mantissa_bits or 64) < MANTISSA_BITS.get(dtype.name, 0) else None
+        rounded = f"rounded to {kept} bit{'s' * (kept != 1)} of mantissa"
+        identity: Hashable = (id(self), name)
         if not changes:
-            return data
-        steps = Steps(dtype, quantized, None, rule.prune_below)
+            if kept is None or data.kind.lossy[-1:] == (rounded,):
+                return data
+            kind = Kind(data.kind.framework, None, (*data.kind.lossy, rounded))
+            return TensorData(kind, (RoundedArray(data.dense(), kept),), identity)
+        if kept is not None:
+            changes.append(rounded)
+        steps = Steps(dtype, quantized, None, rule.prune_below, kept)
         arrays = tuple(
             DeferredArray(partial(self._fetch, name, data, rule, steps, number), array_shape, array_dtype)
             for number, (array_shape, array_dtype) in enumerate(steps.stored_arrays(shape))
         )
-        identity: Hashable = (id(self), name)
         return TensorData(Kind(data.kind.framework, quantized, (*data.kind.lossy, *changes)), arrays, identity)
 
     def _fetch(self, name: str, data: TensorData, rule: Rule, steps: Steps, number: int) -> NDArray:

@@ -1,4 +1,4 @@
-"""One tensor through the lossy steps of a rule: prune, then quantize or cast."""
+"""One tensor through the lossy steps of a rule: prune, then quantize, or cast and round."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.array import Array
 from ..arrays.cast import convert, has_infinity, largest_finite
 from ..arrays.encodings import pack, packed_bytes
+from ..codecs.mantissa import round_mantissas
 from ..codecs.quantization import dequantize, quantize
 from ..errors import UnsupportedError
 from ..format.dtypes import DTYPES, DType, NDArray
@@ -44,6 +45,7 @@ class Steps(NamedTuple):
     quantized: Quantized | None
     cut: Cut | None
     threshold: float | None
+    mantissa_bits: int | None
 
     def stored_arrays(self, shape: Shape) -> list[tuple[Shape, DType]]:
         if self.quantized is None:
@@ -118,6 +120,9 @@ def _transform_piece(source: Array, steps: Steps, start: int, stop: int, outputs
     if steps.quantized is None:
         if steps.dtype is source.dtype:  # What pruning spares keeps its very bits.
             result = (raw.view(steps.dtype.carrier) * ~pruned).view(raw.dtype)
+        if steps.mantissa_bits is not None:
+            result = round_mantissas(result.view(steps.dtype.carrier), steps.dtype, steps.mantissa_bits)
+            result = result.view(steps.dtype.numpy)
         outputs[0].reshape(-1)[start:stop] = result.view(steps.dtype.carrier)
 
     before, after = original[finite], convert(result, original.dtype)

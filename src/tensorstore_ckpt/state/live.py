@@ -14,7 +14,7 @@ from ..errors import UnsupportedError, UsageError
 from ..format.dtypes import NDArray
 from ..format.grid import Shape
 from ..format.limits import MAX_AXES, within_limits
-from ..format.tree import Keys, location, tensor_name
+from ..format.tree import Keys, TensorRef, location, replace_refs, tensor_name
 from ..format.tree_json import TreeEncoder, decode_tree, encoded
 from ..frameworks.numpy_arrays import array_identity, is_ordinary
 from ..frameworks.registry import framework_named, framework_of
@@ -119,7 +119,10 @@ class LiveSource(Source):
         return [] if len(owning) == len(self.names) else super().ties()
 
     def tree(self) -> Any:
-        return decode_tree(encoded(self.node), len(self.names), self.label)
+        tree = decode_tree(encoded(self.node), self._first_index + len(self.names), self.label)
+        return (
+            replace_refs(tree, lambda _, ref: TensorRef(ref.index - self._first_index)) if self._first_index else tree
+        )
 
     def stored_bytes(self) -> int:
         return sum(self.tensor(index).nbytes for index in range(len(self.names)))

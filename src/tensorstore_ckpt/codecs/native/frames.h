@@ -175,6 +175,10 @@ size_t encode_zstd_frame(Encoder *encoder, Input in, uint8_t *out);
 
 void round_to_bfloat16(Input values, uint8_t *out);
 
+/* mantissa.c */
+
+void round_mantissas(Input values, size_t itemsize, int stored, int kept, uint8_t *out);
+
 /* copy.c */
 
 void copy_past_cache(Input data, uint8_t *out);

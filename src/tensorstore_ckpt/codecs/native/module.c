@@ -134,6 +134,20 @@ static PyObject *to_bfloat16(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return release(&values, &out, Py_NewRef(Py_None));
 }
 
+static PyObject *round_values(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer values, out;
+    int itemsize, stored, kept;
+    if (!PyArg_ParseTuple(arguments, "y*w*iii", &values, &out, &itemsize, &stored, &kept)) return NULL;
+    bool is_float = (itemsize == 2 || itemsize == 4 || itemsize == 8) && stored < 8 * itemsize - 2;
+    if (!require(is_float && 0 < kept && kept < stored, "no such rounding") ||
+        !require(values.len == out.len && out.len % itemsize == 0, "the sizes differ"))
+        return release(&values, &out, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    round_mantissas(input_of(&values), (size_t)itemsize, stored, kept, out.buf);
+    Py_END_ALLOW_THREADS
+    return release(&values, &out, Py_NewRef(Py_None));
+}
+
 static PyObject *use_vectors(PyObject *Py_UNUSED(module), PyObject *most) {
     long level = PyLong_AsLong(most);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(limit_vectors(level));
@@ -149,6 +163,8 @@ static PyMethodDef methods[] = {
     {"decode_zstd", decode_zstd, METH_VARARGS, "decode_zstd(frames, out): fills `out`, or returns False to decline."},
     {"copy", copy, METH_VARARGS, "copy(data, out): fills `out`, which lies apart from `data`, past the CPU's cache."},
     {"to_bfloat16", to_bfloat16, METH_VARARGS, "to_bfloat16(values, out): rounds float32 values into `out`."},
+    {"round_mantissas", round_values, METH_VARARGS, "round_mantissas(values, out, itemsize, stored, kept): fills "
+                                                    "`out`, which lies apart from `values`."},
     {"use_vectors", use_vectors, METH_O, "use_vectors(most): the level of cpu.h that now runs. For tests."},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,70 @@
+"""Finds the moments of optimizers by the structure around them. A name alone proves nothing: a weight may have it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ..arrays.source import Source
+from ..format.tree import Children, is_named_tuple, is_scalar_list, nodes, ref_indexes
+
+Order: TypeAlias = Literal[1, 2]
+
+# Moving averages of the gradient, and of its square or magnitude. Sums such as Adagrad's are not listed: they never
+# forget an error, and soon grow by less than the rounding takes away.
+_TORCH: dict[str, Order] = {
+    **dict.fromkeys(("exp_avg", "momentum_buffer"), 1),
+    **dict.fromkeys(("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta"), 2),
+}
+_OPTAX: dict[str, Order] = {"mu": 1, "trace": 1, "nu": 2, "nu_max": 2, "e_g": 2, "e_x": 2}
+_OPTAX_STATES = {
+    "ScaleByAdamState": {"count", "mu", "nu"},
+    "ScaleByBeliefState": {"count", "mu", "nu"},
+    "ScaleByAmsgradState": {"count", "mu", "nu", "nu_max"},
+    "ScaleByLionState": {"count", "mu"},
+    "MuonState": {"count", "mu", "ns_coeffs"},
+    "ScaleByRmsState": {"nu"},
+    "ScaleByRmsWithCountState": {"count", "nu"},
+    "ScaleByAdaDeltaState": {"e_g", "e_x"},
+    "TraceState": {"trace"},
+}
+
+
+class Moments(NamedTuple):
+    # By the tensor's name.
+    orders: dict[str, Order]
+    # Whether there is an optimizer that has no tensors yet, or never will.
+    has_empty_optimizer: bool
+
+
+def find_moments(source: Source) -> Moments:
+    """A view may have left out what shows an optimizer, so the search is of the whole."""
+    whole = source.whole
+    orders: dict[int, Order] = {}
+    has_empty_optimizer = False
+    for _, node, items in nodes(whole.tree(), is_scalar_list):
+        if isinstance(node, Mapping) and isinstance(node.get("state"), Mapping) and "param_groups" in node:
+            orders.update(_of_torch(node["state"]))
+            has_empty_optimizer |= not ref_indexes(node["state"])
+        elif items and len(items) <= len(_OPTAX):
+            orders.update(_of_optax(node, items, whole.names))
+    in_whole = ((name, source.index_in_whole(index)) for index, name in enumerate(source.names))
+    return Moments({name: orders[index] for name, index in in_whole if index in orders}, has_empty_optimizer)
+
+
+def _of_torch(states: Mapping[Any, Any]) -> Iterator[tuple[int, Order]]:
+    for state in states.values():
+        # Centered RMSprop takes the root of a difference of two moments, which rounding can make negative.
+        if isinstance(state, Mapping) and "grad_avg" not in state:
+            for key in state.keys() & _TORCH.keys():
+                yield from ((index, _TORCH[key]) for index in ref_indexes(state[key]))
+
+
+def _of_optax(node: Any, items: Children, names: list[str]) -> Iterator[tuple[int, Order]]:
+    """Flax turns the named tuples into dicts, which count only below the key that it gives an optimizer's state."""
+    fields, is_typed = {key for key, _ in items}, is_named_tuple(node)
+    if fields == _OPTAX_STATES.get(type(node).__name__) if is_typed else fields in _OPTAX_STATES.values():
+        for key, child in items:
+            for index in ref_indexes(child) if key in _OPTAX else ():
+                if is_typed or "opt_state" in names[index].split("/"):
+                    yield index, _OPTAX[key]
