@@ -45,6 +45,7 @@ def test_every_way_to_apply_a_rule_warns(tmp_path, way):
         assert (report.losses["v"].underflowed, report.losses["v"].underflowed_fraction) == (2, 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:bits= quantizes")
 @pytest.mark.parametrize("options", [{}, {"bits": 8}], ids=str)
 def test_the_second_moments_of_adam(tmp_path, options):
     torch.manual_seed(0)

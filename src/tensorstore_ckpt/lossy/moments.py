@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..arrays.source import Source
-from ..format.tree import Children, is_named_tuple, is_scalar_list, nodes, ref_indexes
+from ..format.tree import Children, is_named_tuple, is_scalar_list, nodes, ref_indexes, tensor_name, tensor_refs
 
 Order: TypeAlias = Literal[1, 2]
 
@@ -28,6 +29,10 @@ _OPTAX_STATES = {
     "ScaleByAdaDeltaState": {"e_g", "e_x"},
     "TraceState": {"trace"},
 }
+# From Flax's key through chains and wrappers alone. Any other field may hold a copy of the weights, under their names.
+_TO_OPTAX_STATE = re.compile(
+    r"(^|/)opt_state(/(\d+|inner_(opt_)?state|inner_states/[^/]+|base_optimizer_state|fast_state))*/$"
+)
 
 
 class Moments(NamedTuple):
@@ -61,10 +66,11 @@ def _of_torch(states: Mapping[Any, Any]) -> Iterator[tuple[int, Order]]:
 
 
 def _of_optax(node: Any, items: Children, names: list[str]) -> Iterator[tuple[int, Order]]:
-    """Flax turns the named tuples into dicts, which count only below the key that it gives an optimizer's state."""
+    """Flax turns the named tuples into dicts, which count only where an optimizer's state would stand."""
     fields, is_typed = {key for key, _ in items}, is_named_tuple(node)
     if fields == _OPTAX_STATES.get(type(node).__name__) if is_typed else fields in _OPTAX_STATES.values():
         for key, child in items:
-            for index in ref_indexes(child) if key in _OPTAX else ():
-                if is_typed or "opt_state" in names[index].split("/"):
-                    yield index, _OPTAX[key]
+            for keys, ref in tensor_refs(child, (key,)) if key in _OPTAX else ():
+                # By the name, since the tree of one part of a `Writer` lacks the keys above it.
+                if is_typed or _TO_OPTAX_STATE.search(names[ref.index].removesuffix(tensor_name(keys))):
+                    yield ref.index, _OPTAX[key]
