@@ -34,7 +34,7 @@ def campaign(tmp_path):
 
 
 def test_kills(campaign):
-    assert campaign("kills")["landed inside"] == 48
+    assert campaign("kills")["landed inside"] == 54
 
 
 def test_kills_find_a_save_that_is_not_atomic(campaign):

@@ -46,12 +46,12 @@ def test_it_resumes_under_its_own_policy(folder):
 
 def test_a_run_of_a_later_version_is_left_alone(folder, monkeypatch):
     with tc.CheckpointManager(folder) as run, monkeypatch.context() as patch:
-        patch.setattr(step_files, "RUN_VERSION", 2)
+        patch.setattr(step_files, "RUN_VERSION", 3)
         run.save(8, state_at(8))
     for history in folder.glob("*.jsonl"):
         history.unlink()
     before = visible_files(folder)
-    with pytest.raises(tc.UnsupportedError, match="run of version 2.*Upgrade"):
+    with pytest.raises(tc.UnsupportedError, match="run of version 3.*Upgrade"):
         tc.CheckpointManager(folder)
     assert visible_files(folder) == before
     assert_same(tc.load(run.path(8)), state_at(8))

@@ -99,6 +99,29 @@ def damage_own_piece(run, step, rank, tensor, unnoticed=False):
                 os.utime(piece, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+def trimming(rank, folder, **options):
+    """Each rank has a key of its own, and "alias" is the name under which the pieces hold the frozen weights."""
+
+    def state(step):
+        model = sharded_at(step)
+        return {"alias": model["frozen"], "model": model, f"stage{rank}": torch.full((3,), step)}
+
+    keep = {"keep_last": 1, "keep_every": 1, "delta": True}
+    with manager(folder, trim_older_to="stage9", **keep) as run, pytest.raises(tc.UsageError, match="no 'stage9'"):
+        run.save(1, state(1))
+    with manager(folder, trim_older_to=["model", "stage1"], **keep, **options) as run:
+        for step in (1, 2, 3):
+            run.save(step, state(step))
+    with manager(folder, **keep | {"delta": False}, **options) as run:
+        run.save(4, state(4))
+        with pytest.raises(tc.UsageError, match="only its 'model' and 'stage1' is left"):
+            run.rewind(2)
+        for step in (1, 2, 3):
+            assert_same(gathered(run.load(step, into=sharded_at(99), prefix="model")), whole_at(step))
+            assert list(run.load(step)) == ["model", "stage1"]
+        assert [record.base for record in run.history if record.trimmed_to] == [None, 1, 1]
+
+
 def retention_and_deltas(rank, folder, **options):
     options |= {"delta": True, "keep_last": 1, "keep_best": tc.Best("loss")}
     with manager(folder, **options) as run:
@@ -239,8 +262,9 @@ def outage(rank, folder):
 
 def all_checks(rank, folder):
     """In one job, since a group is slow to start."""
-    for check in (damage, agreement, failures, outage):
+    for check in (damage, agreement, failures, outage, trimming):
         check(rank, folder / check.__name__)
+    trimming(rank, folder / "trimming in the background", background=True)
     return retention_and_deltas(rank, folder / "run")
 
 

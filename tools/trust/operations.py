@@ -11,13 +11,18 @@ from pathlib import Path
 
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.format.index import INDEX_NAME
+from tensorstore_ckpt.format.manifest import STEP_KEY
+from tensorstore_ckpt.format.step_names import step_name
 from tensorstore_ckpt.run.cleanup import collect_garbage, find_run
+from tensorstore_ckpt.run.retention import Policy
+from tensorstore_ckpt.run.step_files import step_record
 
-from .states import SUFFIXES, save_sharded, state, whole_version
+from .states import SUFFIXES, bits, save_sharded, state, whole_version
 from .tally import Fault, require
 
 # Small, for several chunks in a tensor, yet large enough to be handed to threads.
 _CHUNK_BYTES = 64 << 10
+_KEPT = ("model", "version")
 
 
 class Operation(ABC):
@@ -131,11 +136,54 @@ class Collect(_RunOperation):
         collect_garbage(find_run(str(folder), None), lambda policy: replace(policy, keep_last=1), dry_run=False)
 
 
+class Trim(Operation):
+    """Step 1 and its deltas 2 and 3 are trimmed: by `gc` if they are sharded, and else after the save of step 5."""
+
+    def __init__(self, sharded: bool, elements: int) -> None:
+        super().__init__(elements)
+        self.name, self._sharded = f"trimming, {'sharded' if sharded else 'file'}", sharded
+
+    def prepare(self, folder: Path) -> None:
+        for step, base in {1: None, 2: 1, 3: 1, 4: None}.items():
+            record = step_record({"step": step, "time": 0.0, "epoch": None, "metrics": {}}, base, Policy(1, 1), {})
+            path, base_path = (number and folder / step_name("step", number) for number in (step, base))
+            save = save_sharded if self._sharded else tc.save
+            save(self._state(step), path, metadata={STEP_KEY: record}, base=base_path, chunk_size=_CHUNK_BYTES)
+        tc.CheckpointManager(folder).close()
+
+    def act(self, folder: Path) -> None:
+        if self._sharded:
+            collect_garbage(find_run(str(folder), None), lambda old: replace(old, trim_older_to=_KEPT), dry_run=False)
+            return
+        with tc.CheckpointManager(folder, keep_last=2, trim_older_to=_KEPT) as run:
+            run.save(5, self._state(5))
+
+    def outcome(self, folder: Path) -> str:
+        follower = tc.CheckpointManager(folder, readonly=True)
+        steps, trimmed = follower.steps, [record.step for record in follower.history if record.trimmed_to]
+        after = [1, 2, 3, 4] + [5] * (not self._sharded)
+        require(steps == after or (steps, trimmed) == ([1, 2, 3, 4], []), f"{steps} are left, and {trimmed} trimmed")
+        require(trimmed in ([], [3], [2, 3], [1, 2, 3]), f"the steps {trimmed} were trimmed first")
+        for step in steps:
+            wanted = {key: value for key, value in self._state(step).items() if step not in trimmed or key in _KEPT}
+            require(bits(follower.load(step)) == bits(wanted), f"step {step} has wrong values")
+        # The next writer resumes and tidies up, and `gc` finishes the work.
+        with warnings.catch_warnings(action="error"), tc.CheckpointManager(folder) as run:
+            require(whole_version(run.load()) == steps[-1] and not leftovers(folder), "the next writer is not ready")
+        require(len(list(folder.glob("*/piece-*"))) == 8 * self._sharded, "pieces are left that no index names")
+        policy = Policy(len(steps) - 3, 1, trim_older_to=_KEPT)
+        rest = collect_garbage(find_run(str(folder), None), lambda _: policy, dry_run=False).trimmed
+        require(rest + trimmed == [1, 2, 3], f"gc trimmed {rest} after {trimmed}")
+        return "new" if not rest else "between" if trimmed or 5 in steps else "old"
+
+
 def operations(elements: int, background: bool = True) -> list[Operation]:
+    """Without `background`, only those that need no thread."""
     kinds, containers = ("save", "overwrite", "delta"), (*SUFFIXES, "sharded")
     saves = [Save(kind, container, elements) for kind in kinds for container in containers]
     saves.append(Save("overwrite", "file", elements, small=200))
-    return [*saves, ManagerSave(False, False, elements), ManagerSave(True, background, elements), Collect(elements)]
+    runs = [ManagerSave(False, False, elements), ManagerSave(True, background, elements), Collect(elements)]
+    return [*saves, *runs, *([Trim(False, elements), Trim(True, elements)] if background else [])]
 
 
 def leftovers(folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ from ..codecs.chunk import decode_chunk, decode_stretch
 from ..containers.base import ArrayEntry, ContainerReader
 from ..containers.chunk_table import ChunkTable
 from ..errors import CheckpointError, CorruptError, damaged, naming_tensor
-from ..format.checksums import crc32c, digest
+from ..format.checksums import Bytes, crc32c, digest
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.grid import Box, box_shape, flat_span
 from ..format.table import WHOLE, Row
@@ -101,6 +101,11 @@ class StoredArray(ChunkedArray):
         if crc32c(into) != row.crc32c:
             raise self._damage(index, "fails its checksum")
         return into
+
+    def stored_chunk(self, index: int) -> Bytes:
+        """As it lies in the file, and checked against its checksum."""
+        row = self.row(index)
+        return self._read_stored(index, row) if row.length else b""
 
     def verify_chunk(self, index: int) -> None:
         """Decode a chunk and compare it with the digest taken when it was saved."""

@@ -6,7 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import click
 
@@ -118,6 +117,7 @@ def log(
 
 def _row(record: StepRecord, metrics: list[str], on_disk: bool) -> list[str]:
     fate = "no: gc would delete it" if on_disk else "deleted" if record.id else ""
+    trimmed = f"; trimmed to {', '.join(record.trimmed_to)}" if record.trimmed_to and on_disk else ""
     return [
         str(record.step),
         time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(record.time)),
@@ -125,7 +125,7 @@ def _row(record: StepRecord, metrics: list[str], on_disk: bool) -> list[str]:
         *(f"{record.metrics[name]:.5g}" if name in record.metrics else "" for name in metrics),
         size(record.stored_bytes) if record.id else "",
         "" if record.base is None else str(record.base),
-        ", ".join(record.kept) or fate,
+        (", ".join(record.kept) or fate) + trimmed,
     ]
 
 
@@ -134,7 +134,8 @@ def _row(record: StepRecord, metrics: list[str], on_disk: bool) -> list[str]:
 @_prefix
 @click.option("--keep-last", type=int, metavar="N", help="In place of the run's keep_last.")
 @click.option("--keep-every", type=int, metavar="N", help="In place of the run's keep_every.")
-@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@click.option("--trim-older-to", multiple=True, metavar="KEY", help="Cut steps outside keep_last to this. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted or trimmed.")
 @click.option("--force", is_flag=True, help="No job writes there any more, though the last one did not say so.")
 @options.as_json
 def gc(
@@ -142,6 +143,7 @@ def gc(
     prefix: str | None,
     keep_last: int | None,
     keep_every: int | None,
+    trim_older_to: tuple[str, ...],
     dry_run: bool,
     force: bool,
     as_json: bool,
@@ -149,19 +151,22 @@ def gc(
     """Delete the steps that the run's policy does not keep, and what crashed saves left behind."""
     if is_published(run):
         raise UsageError(f"{run!r} is a published folder. Its Publisher deletes what it need not keep; see keep_last=.")
-    overrides = {name: n for name, n in (("keep_last", keep_last), ("keep_every", keep_every)) if n is not None}
+    given = {"keep_last": keep_last, "keep_every": keep_every, "trim_older_to": trim_older_to or None}
+    overrides = {name: value for name, value in given.items() if value is not None}
     result = collect_pieces(run, dry_run, force) or collect_garbage(
-        find_run(run, prefix),
-        lambda policy: replace(policy, **overrides),  # type: ignore[arg-type]
-        dry_run,
-        force,
+        find_run(run, prefix), lambda policy: policy.changed(overrides), dry_run, force
     )
     if as_json:
         print_json({"dry_run": dry_run} | vars(result))
         return
     verb = "would delete" if dry_run else "deleted"
     rows = {step: ["keep", str(step), ", ".join(reasons)] for step, reasons in result.kept.items()}
+    for step in result.trimmed:
+        rows[step][0] = "would trim" if dry_run else "trimmed"
     rows |= {step: [verb, str(step), ""] for step in result.deleted}
     print_table([rows[step] for step in sorted(rows)] + [[verb, "", name] for name in result.temporary_files], "<><")
-    steps = f"{counted(len(result.deleted), 'step')}, {size(result.freed_bytes)}"
+    for problem in result.problems:
+        say(problem)
+    trimmed = f" and {'trim' if dry_run else 'trimmed'} {len(result.trimmed):,}" if result.trimmed else ""
+    steps = f"{counted(len(result.deleted), 'step')}{trimmed}, {size(result.freed_bytes)}"
     say(f"{verb.capitalize()} {steps}, and {counted(len(result.temporary_files), 'file')} of failed saves.")

@@ -14,8 +14,10 @@ try:
 except ImportError as error:
     raise ImportError(f"This module needs accelerate and torch ({error}). Run `pip install accelerate`.") from error
 
+from ..arrays.source import Source
 from ..errors import CheckpointWarning, NotFoundError, UnsupportedError, UsageError
 from ..run.manager import CheckpointManager, group_of, is_committed
+from ..run.step_files import refuse_trimmed
 from ..sharded.collective import ReadWith, load_sharded
 from ..sharded.group import Group
 from ..storage.addresses import join
@@ -137,7 +139,12 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             hook(models, folder)
         group = Group(options["process_group"]) if "process_group" in options else None
         objects = self._objects(models, group)
-        read = ReadWith(objects.read)
+
+        @ReadWith
+        def read(source: Source) -> Any:
+            refuse_trimmed(source)
+            return objects.read(source)
+
         if input_dir is not None:
             state = load_sharded(read, folder, group or Group.alone(), storage_options=options.get("storage_options"))
         elif self._manager(folder).latest_step is None:

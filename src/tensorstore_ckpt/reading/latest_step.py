@@ -72,6 +72,8 @@ def _open_listed(folder: str, names: Collection[str], open_step: Callable[[str],
             )
         if parsed[newest_first[0]][1] > step:
             warn([f"{str(folder)!r} stands for {name!r}, since {newest_first[0]!r} is unfinished: it has no index."], 2)
+        if kept := record.get("trimmed_to"):
+            warn([f"{str(folder)!r} stands for {name!r}, which was trimmed to {kept}. Its later steps are gone."], 2)
         on_error.pop_all()
     return source
 

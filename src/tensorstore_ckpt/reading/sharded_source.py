@@ -112,11 +112,13 @@ class ShardedSource(Source):
         if piece.manifest.base is not None:
             if self.link is None:
                 raise damaged(self.label, f"the piece of rank {rank} needs a base, but the index names none")
-            piece.link = BaseLink(self.label, piece.manifest.base, self._base_of_piece(self.link, rank), owner=False)
+            base = self._base_of_piece(self.link, rank, piece.manifest.base)
+            piece.link = BaseLink(self.label, piece.manifest.base, base, owner=False)
         return piece
 
-    def _base_of_piece(self, link: BaseLink, rank: int) -> Source | CheckpointError:
-        if isinstance(link.base, ShardedSource) and link.confirmed:
+    def _base_of_piece(self, link: BaseLink, rank: int, own: BaseReference) -> Source | CheckpointError:
+        is_of_trimmed_step = link.reference.id is None and own.id is not None
+        if isinstance(link.base, ShardedSource) and (link.confirmed or is_of_trimmed_step):
             try:
                 return link.base.piece(rank)
             except CheckpointError as error:  # It fails only the reads that need it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import CheckpointError, CorruptError, MissingFileError, UnsupportedError, UsageError
 from ..format.index import INDEX_NAME, attempt_of
@@ -13,9 +13,11 @@ from ..sharded.folder import ABANDONED_SECONDS, clear_failed_attempts, is_sharde
 from ..storage.addresses import store_for
 from .folder import RunFolder
 from .names import prefixes_among, run_directory
-from .resuming import read_step_with
+from .resuming import not_resumable, read_step_with
 from .retention import Policy
-from .step_files import read_through
+from .step_files import open_alone, read_through
+from .subtrees import Found, check_subtrees
+from .trimming import trim_steps
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class CleanupReport:
     temporary_files: list[str]
     # Of the steps.
     freed_bytes: int
+    trimmed: list[int] = field(default_factory=list)
+    # A message for each step that was due for trimming, and had to be left as it is.
+    problems: list[str] = field(default_factory=list)
 
 
 def leftovers(folder: RunFolder, spared: Sequence[int], idle: bool) -> list[str]:
@@ -92,22 +97,35 @@ def collect_garbage(
     try:
         if not dry_run:
             folder.acquire(take_over=force)
-        kept = folder.reasons(adjust(folder.saved_policy))
+        kept = folder.reasons(policy := adjust(folder.saved_policy))
         surplus = [step for step in folder.files if step not in kept]
         freed = sum(folder.files[step].stored_bytes for step in surplus)
         left = leftovers(folder, folder.missing_steps(), idle=True)
-        if surplus:
+        if due := folder.due_for_trimming(policy, surplus):
+            _check_subtrees(folder, policy.trim_older_to or ())
+        if surplus or due:
             _check_latest(folder, max(kept.keys() | folder.corrupt.keys()))
         if not dry_run:
             remove_leftovers(folder, left)
             folder.delete(surplus)
-        return CleanupReport(kept, surplus, _within(folder.names.directory, left), freed)
+        outcomes = list(trim_steps(folder, policy, dry_run=dry_run, deleted=surplus))
+        trimmed = {outcome.step: outcome.freed_bytes for outcome in outcomes if outcome.freed_bytes is not None}
+        problems = [outcome.problem for outcome in outcomes if outcome.problem]
+        freed += sum(trimmed.values())
+        return CleanupReport(kept, surplus, _within(folder.names.directory, left), freed, sorted(trimmed), problems)
     finally:
         folder.release()
 
 
+def _check_subtrees(folder: RunFolder, subtrees: tuple[str, ...]) -> None:
+    with contextlib.closing(open_alone(folder.names.path(max(folder.files)))) as latest:
+        check_subtrees(subtrees, [Found.within(latest.tree(), subtrees)], "The latest step", "Nothing was changed.")
+
+
 def _check_latest(folder: RunFolder, step: int) -> None:
     """The steps about to go may be the only whole ones."""
+    if step in folder.files and folder.files[step].trimmed_to:
+        raise not_resumable(folder, step, {})
     try:
         read_step_with(read_through, folder, step, None)
     except CheckpointError as error:

@@ -1,14 +1,14 @@
 """A run's folder: the steps that it holds, and the only code that renames or deletes them.
 
-Three rules keep every step loadable, whenever the process dies. A step is deleted only once a newer one is on the disk
-and in the history. A delta goes before its base. A file that is not provably ours is never touched.
+Three rules keep every step loadable, whenever the process dies. A step is deleted or trimmed only once a newer one is
+on the disk and in the history. A delta goes before its base. A file that is not provably ours is never touched.
 """
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,17 @@ from ..sharded.folder import is_sharded
 from ..storage.store import Listing, WriterLock
 from .history import History, RunStatistics, StepRecord, statistics_of
 from .names import Names
-from .retention import Best, Candidate, Policy, ranked, survivors
+from .retention import Best, Candidate, Policy, ranked, survivors, trimmable
 from .step_files import NewerRunError, StepFile, check_recognisable, delete_step, move_step, read_step, step_version
 
 # A listing that meets the writer's renames and deletions is taken again.
 _LISTINGS = 100
 # The steps, those that are corrupt, and those that are pinned.
 _Found = tuple[dict[int, StepFile], dict[int, CheckpointError], dict[int, str]]
+
+
+def _with_later_metrics(event: dict[str, Any], known: StepRecord | None) -> dict[str, Any]:
+    return event | {"metrics": event["metrics"] | known.metrics} if known else event
 
 
 class RunFolder:
@@ -154,10 +158,10 @@ class RunFolder:
         events, records = [], self.history.records
         for step, file in self.files.items():
             known = records.get(step)
-            if known is None or any(
-                getattr(known, name) != file.event[name] for name in ("id", "time", "stored_bytes")
-            ):
+            if known is None or known.time != file.event["time"]:
                 events.append(file.event)
+            elif any(getattr(known, name) != file.event[name] for name in ("id", "stored_bytes")):
+                events.append(_with_later_metrics(file.event, known))
         if self.latest is not None:
             for step, metrics in self.files[self.latest].best_metrics.items():
                 known_names = records[step].metrics if step in records else {}
@@ -214,8 +218,7 @@ class RunFolder:
         step = file.event["step"]
         with self.mutex:
             # Metrics that were recorded while the save ran are the newer ones.
-            known = self.history.records.get(step)
-            event = file.event | timings | ({"metrics": file.event["metrics"] | known.metrics} if known else {})
+            event = _with_later_metrics(file.event | timings, self.history.records.get(step))
             replaced, self.files[step] = self.files.get(step), file
             self._undecided.add(step)
             if replaced is not None:
@@ -240,6 +243,15 @@ class RunFolder:
                     if step not in best_or_last:
                         self._undecided.discard(step)
             return sorted(candidates.keys() - kept.keys())
+
+    def due_for_trimming(self, policy: Policy, deleted: Collection[int] = ()) -> list[int]:
+        with self.mutex:
+            untrimmed = [step for step, file in self.files.items() if not file.trimmed_to and step not in deleted]
+            return trimmable(self._candidates(untrimmed), policy, self._pinned)
+
+    def note_trimming(self, step: int) -> None:
+        if (file := self._still_ours(step)) is not None and file.trimmed_to:
+            self.add(file, {})
 
     def delete(self, steps: Iterable[int]) -> None:
         bases: set[int | None] = set()

@@ -23,6 +23,7 @@ class StepRecord:
     """One step of a run. `time` is Unix time. `id` is None if the step was only recorded, and never saved.
 
     `kept` says why its file is still there, and is empty if there is none or the next save will delete it.
+    `trimmed_to` has the subtrees that are left of a trimmed step, whose `id` and sizes are then those of that rest.
     """
 
     step: int
@@ -37,6 +38,7 @@ class StepRecord:
     seconds: float = 0.0
     stalled_seconds: float = 0.0
     kept: tuple[str, ...] = ()
+    trimmed_to: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

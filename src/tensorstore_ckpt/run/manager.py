@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import EllipsisType
@@ -51,6 +51,9 @@ class CheckpointManager:
     `metadata` goes into each step, and `options` are those of `save`. Opening for writing locks the folder and reads
     the latest step through, so that `latest_step` is one that loads. Use it from one thread at a time.
 
+    `trim_older_to` names a subtree of the state, such as "model", or several. A step that stays though it has left
+    `keep_last` is cut down to those, and can be loaded but not resumed from. Left out, it is as the run last had it.
+
     `directory` may lie in a bucket, where opening for writing takes the run over from any other writer. With a
     `process_group`, torch's or "jax", steps are sharded, and every rank must open the run and make the same calls.
     """
@@ -62,6 +65,7 @@ class CheckpointManager:
         keep_last: int | EllipsisType | None = ...,
         keep_every: int | EllipsisType | None = ...,
         keep_best: Best | EllipsisType | None = ...,
+        trim_older_to: str | Sequence[str] | EllipsisType | None = ...,
         every: int | str | timedelta | None = None,
         delta: bool = False,
         background: bool = False,
@@ -85,7 +89,8 @@ class CheckpointManager:
             base = checked_base(options.pop("base", None), delta, self._folder.names, storage_options)
             if options.get("container") not in (None, "file"):
                 raise UsageError("A step is one file, or one from each rank. Leave container= out, and use `convert`.")
-            keep = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+            keep: dict[str, Any] = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+            keep["trim_older_to"] = trim_older_to
             given = {name: value for name, value in keep.items() if value is not ...}
             options.update(base=None if readonly else base, storage_options=storage_options)
             self._run = Run(self._folder, given, delta, base, SaveOptions.of(options, "save"))
@@ -221,7 +226,7 @@ class CheckpointManager:
             self._warn(stacklevel=3)
 
     def rewind(self, step: int) -> None:
-        """Delete every step after this one, and their history. It deletes nothing unless `step` loads."""
+        """Delete every step after this one, and their history. It deletes nothing unless `step` loads whole."""
         self._refuse_reentry("rewind")
         (step,) = self._ranks.agree_on("rewind", lambda: (whole_number(step, "step", 0),))
         self._enter(writing=True)
@@ -350,4 +355,6 @@ def group_of(manager: CheckpointManager) -> Group | None:
 def is_committed(manager: CheckpointManager, step: int) -> bool:
     """Whether a background save has come as far, without waiting. Every rank calls it, and gets the same answer."""
     manager._enter(block=False)
-    return manager._ranks.status.latest == step
+    ranks = manager._ranks
+    # Not while older steps are being trimmed, or the caller's `wait` would stall training.
+    return ranks.status.latest == step and not ranks.on_any_rank("a look at the save", lambda: ranks.is_saving)

@@ -13,8 +13,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+
 from ..errors import CheckpointError, UsageError
 from ..forks import Process
+from ..format.tree_json import decode_tree
 from ..sharded.collective import load_sharded, load_whole
 from ..sharded.group import Failure, Group
 from ..sharded.options import checked_options
@@ -26,6 +29,7 @@ from .run import Run
 from .sharded_save import ShardedSave
 from .single_process import Call, RunStatus, SingleProcess
 from .step_writer import StepPlan, check_may_commit
+from .subtrees import Found, check_state
 
 T = TypeVar("T")
 
@@ -96,7 +100,7 @@ class RankGroup(SingleProcess):
         run, error = self.run, None
         if self._group.rank == 0:
             try:
-                changes_steps |= self._pending is None and run.recover()  # Here, where every rank gets its error.
+                changes_steps |= self._is_idle and run.recover()  # Here, where every rank gets its error.
                 result: Any = job()
             except Exception as raised:
                 result, error = Failure.of(raised), raised
@@ -114,6 +118,10 @@ class RankGroup(SingleProcess):
             raise outcome.result.error() from error
         value: T = outcome.result
         return value
+
+    @property
+    def _is_idle(self) -> bool:
+        return self._pending is None and not self._queue.is_saving
 
     def _status_now(self) -> RunStatus:
         run = self.run
@@ -179,12 +187,16 @@ class RankGroup(SingleProcess):
                 rank_state.stage(partial(buffers.capture, threads=self._threads))
             return None, rank_state
 
-        def begin() -> int | None:
+        def begin() -> tuple[int | None, tuple[str, ...] | None]:
             self._plan = self.run.writer.begin(self.run.prepare_save(request, sharded=True), self.check)
-            return self._plan.base
+            return self._plan.base, self.run.writer.policy.trim_older_to
 
         rank_state, step = self.agree_on("save", stage)[1], request["step"]
-        base = self.on_first_rank(begin, changes_steps=False)
+        base, subtrees = self.on_first_rank(begin, changes_steps=False)
+        if subtrees:
+            outline = rank_state.summary.outline
+            tree = decode_tree(msgspec.Raw(outline.tree), len(outline.description), "the state")
+            self._exchange("save", lambda: Found.within(tree, subtrees), partial(check_state, subtrees))
         pending = _PendingStep(
             self._start(rank_state, step, base, background), rank_state, step, base, started, None, buffers
         )
@@ -203,9 +215,12 @@ class RankGroup(SingleProcess):
         return self.size == 1 and self._pending is None and super().wait_alone()
 
     def complete_save(self, block: bool) -> None:
-        pending = self._pending
-        if pending is None:
-            return
+        if self._pending is not None:
+            self._complete(self._pending, block)
+        if self._process.is_current:
+            self._queue.settle(block)  # The first rank's trimming.
+
+    def _complete(self, pending: _PendingStep, block: bool) -> None:
         resumed = time.perf_counter()
         busy = self.on_any_rank("a call that waits" if block else "should_save or record", pending.save.is_writing)
         if block or not busy:
@@ -240,6 +255,7 @@ class RankGroup(SingleProcess):
             stalled = None if resumed is None else (pending.stalled or 0) + time.perf_counter() - resumed
             writer.add_warnings(plan(), save.warnings, save.base_warnings)
             writer.finish(plan(), report, pending.started, stalled, sharded=True)
+            self._start_trimming(report)
 
         save = pending.save
         try:
@@ -253,17 +269,18 @@ class RankGroup(SingleProcess):
         return replace(report, seconds=time.perf_counter() - pending.started)
 
     def finish(self, ranks_in_sync: bool) -> None:
-        if self._pending is None or not self._process.is_current:
+        if not self._process.is_current:
             return
-        if ranks_in_sync and not self._group.is_lost:
+        if self._pending is not None and ranks_in_sync and not self._group.is_lost:
             self.complete_save(block=True)
-        else:
+        elif self._pending is not None:
             self._pending.save.abandon()
             self._pending = None
+        self._queue.settle()
 
     @property
     def is_saving(self) -> bool:
-        return self._pending is not None and self._pending.save.is_writing()
+        return self._queue.is_saving or (self._pending is not None and self._pending.save.is_writing())
 
     def release(self) -> None:
         self._pending = None

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import CheckpointError, ReplacedError, UnsupportedError
+from ..errors import CheckpointError, CorruptError, ReplacedError, UnsupportedError, UsageError
 from .folder import RunFolder
 from .step_files import check_recognisable, is_damage, step_version
+from .subtrees import listed
 
 T = TypeVar("T")
 # It takes the path of a step, and the run's outside base if the step has one.
@@ -32,10 +33,13 @@ def newest_whole(
 ) -> tuple[list[T], dict[int, CheckpointError]]:
     """What `read` gave for the newest step that it could read, if any; and the damage in the newer ones.
 
-    It changes nothing on the disk, so an error that is not damage leaves the run as it was.
+    It changes nothing on the disk, so an error that is not damage leaves the run as it was. So does the error for
+    a trimmed step, which is never taken.
     """
     damage: dict[int, CheckpointError] = {}
     while (step := max((folder.files.keys() | folder.corrupt.keys()) - damage.keys(), default=None)) is not None:
+        if step in folder.files and folder.files[step].trimmed_to:
+            raise not_resumable(folder, step, damage)
         try:
             return [read_step_with(read, folder, step, base)], damage
         except CheckpointError as error:
@@ -47,6 +51,21 @@ def newest_whole(
             else:
                 raise
     return [], damage
+
+
+def not_resumable(folder: RunFolder, step: int, damage: dict[int, CheckpointError]) -> CheckpointError:
+    """Of a trimmed step. `damage` is what has led back to it."""
+    steps = {number: file.trimmed_to for number, file in folder.files.items() if number not in damage}
+    trimmed, others = [n for n, kept in steps.items() if kept], [n for n, kept in steps.items() if not kept]
+    message = (
+        f"Cannot resume {folder.names.directory!r} from step {step}: it was trimmed, and only its "
+        f"{listed(steps[step])} is left. Nothing was changed. The last trimmed steps are {trimmed[-10:]}, and "
+        + (f"the last untrimmed ones {others[-10:]}, of which a copy can start a new run. " if others else "")
+        + ("" if others else "no untrimmed one loads. ")
+        + f"To train on from these weights, load {folder.names.name(step)!r} by its path, and use a new folder."
+    )
+    causes = [f"Step {number} does not load. {error}" for number, error in damage.items()]
+    return CorruptError(" ".join([message, *causes])) if damage else UsageError(message)
 
 
 def set_aside_damaged(folder: RunFolder, damage: dict[int, CheckpointError]) -> list[str]:

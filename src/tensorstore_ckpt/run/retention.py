@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ..errors import UsageError
 from .arguments import whole_number
+from .subtrees import checked_subtrees
 
 
 class Candidate(NamedTuple):
@@ -48,6 +49,7 @@ class Policy:
     keep_last: int | None = None
     keep_every: int | None = None
     keep_best: Best | None = None
+    trim_older_to: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every"):
@@ -55,17 +57,30 @@ class Policy:
                 object.__setattr__(self, name, whole_number(getattr(self, name), name, 1))
         if not isinstance(self.keep_best, Best | None):
             raise UsageError(f"keep_best must be like tensorstore_ckpt.Best('loss', 'min'), not {self.keep_best!r}.")
+        object.__setattr__(self, "trim_older_to", checked_subtrees(self.trim_older_to))
+
+    def changed(self, given: Mapping[str, Any]) -> Policy:
+        """With the fields that a caller gave."""
+        policy = replace(self, **given)
+        if policy.keep_last is None and given.get("trim_older_to") is not None:
+            raise UsageError(
+                "Only steps that have left keep_last are trimmed, and this run has no such limit. Set keep_last (the "
+                "Trainer's save_total_limit) to the number that must stay resumable, and keep_every=1 to delete none."
+            )
+        return policy
 
     def keeps_for_good(self, step: int) -> bool:
         return self.keep_last is None or (self.keep_every is not None and step % self.keep_every == 0)
 
     def plain(self) -> dict[str, Any]:
-        return asdict(self)
+        trimming = {"trim_older_to": list(self.trim_older_to)} if self.trim_older_to else {}
+        return {name: value for name, value in asdict(self).items() if name != "trim_older_to"} | trimming
 
     @classmethod
     def from_plain(cls, saved: Mapping[str, Any]) -> Policy:
         best = saved["keep_best"]
-        return cls(saved["keep_last"], saved["keep_every"], best and Best(best["metric"], best["mode"], best["count"]))
+        best = best and Best(best["metric"], best["mode"], best["count"])
+        return cls(saved["keep_last"], saved["keep_every"], best, saved.get("trim_older_to"))
 
 
 def survivors(
@@ -89,3 +104,9 @@ def survivors(
         if reasons[step] and (base := steps[step].base) is not None:
             needed_by.setdefault(base, step)
     return {step: reasons[step] for step in reversed(newest_first) if reasons[step]}
+
+
+def trimmable(untrimmed: Mapping[int, Candidate], policy: Policy, pinned: Mapping[int, str]) -> list[int]:
+    """The steps that no resuming needs, newest first, so that a delta comes before its base."""
+    resumable = survivors(untrimmed, Policy(policy.keep_last), pinned)
+    return sorted(untrimmed.keys() - resumable.keys(), reverse=True) if policy.trim_older_to else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..errors import CheckpointError, MissingNameError, UsageError
@@ -13,7 +12,7 @@ from ..writing.options import SaveOptions
 from .cleanup import leftovers, remove_leftovers
 from .folder import RunFolder
 from .history import StepRecord
-from .resuming import StepReader, newest_whole, read_step_with, set_aside_damaged
+from .resuming import StepReader, newest_whole, not_resumable, read_step_with, set_aside_damaged
 from .retention import Best, Policy
 from .step_writer import StepWriter, check_may_save
 
@@ -26,7 +25,7 @@ class Run:
     ) -> None:
         """`keep` has the fields of the policy that the caller gave. `base` is outside the run."""
         self.folder, self.base, self._keep = folder, base, keep
-        self.writer = StepWriter(folder, replace(Policy(keep_last=5), **keep), delta, options)
+        self.writer = StepWriter(folder, Policy(keep_last=5).changed(keep), delta, options)
         self.writing = self._was_opened = self._resumed = self._needs_scan = False
 
     def open(self, check: StepReader[None]) -> None:
@@ -35,7 +34,7 @@ class Run:
         folder.acquire(take_over=True)
         self.writing = self._was_opened = True
         if folder.latest is not None:  # A default must not cost a run its milestones.
-            self.writer.policy = replace(folder.saved_policy, **self._keep)
+            self.writer.policy = folder.saved_policy.changed(self._keep)
         missing_steps = folder.missing_steps()
         remove_leftovers(folder, leftovers(folder, missing_steps, idle=False))
         names = folder.store.names(folder.names.directory) if missing_steps else []
@@ -128,7 +127,7 @@ class Run:
                 caller_errors.append(error)
 
         if step is not None:
-            read_step_with(read, folder, step, self.base)
+            self._read_despite_trimming(step, read)
         else:
             found, damage = newest_whole(attempt, folder, self.base, readonly=not self.writing)
             if self.writing:
@@ -143,9 +142,30 @@ class Run:
             folder.history.roll_back(folder.latest)
             self._resumed = True
 
+    def _read_despite_trimming(self, step: int, read: StepReader[None]) -> None:
+        """A follower starts again if the writer has trimmed the step, or its base, under its hands."""
+        folder = self.folder
+
+        def trimmed() -> int:
+            chain = (step, folder.files[step].base) if step in folder.files else ()
+            return sum(bool(folder.files[link].trimmed_to) for link in chain if link is not None)
+
+        while True:
+            before = trimmed()
+            try:
+                return read_step_with(read, folder, step, self.base)
+            except CheckpointError as error:
+                if self.writing or isinstance(error, UsageError):
+                    raise
+                folder.scan()
+                if trimmed() <= before:
+                    raise
+
     def rewind(self, step: int, check: StepReader[None]) -> None:
         folder = self.folder
         folder.scan()
+        if step in folder.files and folder.files[step].trimmed_to:
+            raise not_resumable(folder, step, {})
         read_step_with(check, folder, step, self.base)
         # If this is cut short, the next step drops the history of those that were deleted.
         resumed, self._resumed = self._resumed, False

@@ -11,6 +11,7 @@ from ..parallel import ranks_on_this_machine, thread_count
 from ..reading.load import load
 from ..sharded.collective import load_sharded
 from ..sharded.group import Group
+from ..state.live import LiveSource
 from ..state.snapshot import BufferPool
 from ..writing.background import call_in_writer
 from ..writing.catalog import SaveReport
@@ -18,6 +19,7 @@ from ..writing.pending import SaveQueue
 from .retention import Best
 from .run import Run
 from .step_files import read_through
+from .subtrees import Found, check_state
 
 T = TypeVar("T")
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -84,9 +86,14 @@ class SingleProcess:
 
     def save(self, state: Any, request: Mapping[str, Any], started: float, background: bool) -> SaveReport | None:
         run, check = self.run, self._read_through
+        if subtrees := run.writer.policy.trim_older_to:
+            state = LiveSource.of(state)
+            check_state(subtrees, [Found.within(state.tree(), subtrees)])
         event = run.prepare_save(request, sharded=False)
         if not background:
-            return run.writer.write(state, event, check, started, None)
+            report = run.writer.write(state, event, check, started, None)
+            self._start_trimming(report)
+            return report
         pool, buffers = self._pool, self._pool.take()
         snapshot = buffers.capture(state, self._threads)
         stalled = time.perf_counter() - started
@@ -95,12 +102,25 @@ class SingleProcess:
         # It refers to the run, so that the lock outlives the save even if the caller drops the manager.
         def write() -> SaveReport:
             try:
-                return run.writer.write(snapshot, event, check_in_writer, started, stalled)
+                report = run.writer.write(snapshot, event, check_in_writer, started, stalled)
+                run.writer.trim(snapshot)
+                return report
             finally:
                 pool.give_back(buffers)
 
         self._queue.start(write, f"step {event['step']}")
         return None
+
+    def _start_trimming(self, report: SaveReport) -> None:
+        """As the rest of that save: whatever waits for a background save waits for this too."""
+        writer = self.run.writer
+
+        def trim() -> SaveReport:
+            writer.trim()
+            return report
+
+        if writer.policy.trim_older_to:
+            self._queue.start(trim, "the trimmed steps")
 
     def load(self, step: int | None, into: Any, options: Mapping[str, Any]) -> Any:
         states = []

@@ -19,6 +19,7 @@ from ..errors import (
     CorruptError,
     MissingFileError,
     UnsupportedError,
+    UsageError,
     damaged,
     damaged_path,
 )
@@ -38,9 +39,12 @@ from ..storage.store import WORTH_A_THREAD, Listing, Version
 from ..storage.urls import StorageOptions
 from .names import Names
 from .retention import Policy
+from .subtrees import listed
 
 # Of the run's layout: its names, the record in each step, and the history.
 RUN_VERSION = 1
+# That of a trimmed step. Release 1.0 refuses it, and would otherwise resume from it.
+TRIMMED_VERSION = 2
 _COPIES_AT_ONCE = 8
 
 
@@ -70,6 +74,25 @@ class StepFile:
     def stored_bytes(self) -> int:
         return int(self.event["stored_bytes"])
 
+    @property
+    def trimmed_to(self) -> tuple[str, ...]:
+        return tuple(self.event.get("trimmed_to", ()))
+
+
+def trimmed_to(metadata: Mapping[Any, Any]) -> tuple[str, ...]:
+    """The subtrees that are left of a trimmed step. Of any other checkpoint, none."""
+    record = metadata.get(STEP_KEY)
+    return tuple(record.get("trimmed_to", ())) if isinstance(record, Mapping) else ()
+
+
+def refuse_trimmed(source: Source) -> None:
+    """For one who is about to resume from it."""
+    if kept := trimmed_to(source.metadata()):
+        raise UsageError(
+            f"Cannot resume from {source.label!r}: it was trimmed, and only its {listed(kept)} is left. Resume from a "
+            "step that `tsckpt log` does not mark as trimmed, or load these weights and train in a new folder."
+        )
+
 
 def open_alone(path: str) -> Source:
     """An empty state stands in for the base, so that none is opened or downloaded."""
@@ -96,7 +119,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
         record = metadata.pop(STEP_KEY, None)
         if not isinstance(source, OwnSource) or not isinstance(record, dict) or record.get("step") != step:
             return None
-        if record.get("version", RUN_VERSION) != RUN_VERSION:
+        if record.get("version", RUN_VERSION) not in (RUN_VERSION, TRIMMED_VERSION):
             raise NewerRunError(
                 f"{path!r} is a step of a run of version {record['version']!r}, which this release cannot manage. "
                 "Upgrade tensorstore_ckpt, or read the step with `load`."
@@ -111,6 +134,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
             "base": base,
             "raw_bytes": _raw_bytes(source),
             "stored_bytes": source.stored_bytes(),
+            "trimmed_to": trimmed_to({STEP_KEY: record}),
         }
         outside_base, sharded = reference is not None and base is None, isinstance(source, ShardedSource)
         return StepFile(event, Policy.from_plain(record["policy"]), record["best_metrics"], outside_base, sharded)

@@ -21,6 +21,7 @@ from .folder import RunFolder
 from .resuming import StepReader, read_step_with
 from .retention import Policy
 from .step_files import StepFile, is_damage, recorded_metadata, step_record, step_version, version_of_all
+from .trimming import trim_steps
 
 # A delta above this fraction of its base's size is not worth keeping the base for.
 _LARGEST_DELTA = 0.5
@@ -53,6 +54,7 @@ class StepWriter:
         self._deltas_since_check = 0
         self._first_save = True
         self._metric_seen = False
+        self._untrimmable: set[int] = set()
 
     def write(
         self, state: Any, event: dict[str, Any], check: StepReader[None], started: float, stalled: float | None
@@ -117,6 +119,19 @@ class StepWriter:
         if surplus:
             self._warn_of_absent_metric()
         folder.delete(surplus)
+
+    def trim(self, snapshot: object = None) -> None:
+        """After a save, and off the caller's thread. That save has succeeded, so a failure here only warns."""
+        if not self.policy.trim_older_to:
+            return
+        try:
+            for outcome in trim_steps(self._folder, self.policy, self._untrimmable, snapshot=snapshot):
+                if outcome.freed_bytes is None:
+                    self._untrimmable.add(outcome.step)
+                if outcome.problem:
+                    self.warnings.append(outcome.problem)
+        except CheckpointError as error:
+            self.warnings.append(f"Trimming stopped, and is tried again after the next save. No step is lost. {error}")
 
     def _commit(self, state: Any, plan: StepPlan) -> SaveReport:
         step, options = plan.event["step"], self.options_against(plan.base)

@@ -43,6 +43,13 @@ def call_in_writer(snapshot: LiveSource, function: Callable[..., None], *argumen
         function(*arguments)
 
 
+def commit_in_writer(snapshot: object, job: Callable[[Callable[[], None]], T], last_check: Callable[[], None]) -> T:
+    """`job(last_check)`, in the writer of `snapshot` if that is one."""
+    memory = _memory_of(snapshot)
+    outcome = _run(memory, partial(_commit, job), {"last_check": last_check}) if memory else []
+    return outcome[0] if outcome else job(last_check)
+
+
 def _memory_of(state: Any) -> SharedMemory | None:
     return state.shared_memory if isinstance(state, LiveSource) and in_background() else None
 
@@ -62,6 +69,10 @@ def _save(
     trainer.wants_progress = shows_progress
     session = new_session(trainer.progress, trainer.last_check)
     return session.save(snapshot), session.warnings
+
+
+def _commit(job: Callable[[Callable[[], None]], T], trainer: Trainer) -> T:
+    return job(trainer.last_check)
 
 
 def _call(function: Callable[..., None], arguments: tuple[object, ...], trainer: Trainer) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..arrays.array import Array, MemoryArray
+from ..arrays.stored import StoredArray
 from ..codecs.chunk import encode_stretch
 from ..codecs.extension import recycle
 from ..containers.base import ContainerWriter
@@ -18,7 +19,7 @@ from ..format.dtypes import as_bytes
 from ..format.grid import Box
 from ..format.layout import Layout
 from ..format.table import WHOLE
-from ..parallel import STRETCH_BYTES, Task, Workers, stretch_length
+from ..parallel import STRETCH_BYTES, Task, Workers, check_cancelled, stretch_length
 from ..progress import Progress
 from .catalog import Catalog
 from .options import Choice
@@ -143,6 +144,17 @@ class Pipeline:
             self._in_flight_bytes += nbytes
         if encoder.holds_copies and layout.nbytes > STRETCH_BYTES * threads:
             self.drain()  # Frees this copy before the next one is made.
+
+    def add_stored(self, array: StoredArray, path: str, attributes: dict[str, Any], counterpart: str | None) -> None:
+        """Copy an array of the same kind of container, with no coding."""
+        self.drain()
+        container, rows = self._container, list(map(array.row, range(array.grid.count)))
+        layout, offsets = container.begin_array(path, array.layout, attributes), []
+        for index, row in enumerate(rows):
+            check_cancelled()
+            offsets += container.write_chunks(range(index, index + 1), [array.stored_chunk(index)], [row.crc32c])
+        same = [[getattr(row, field) for row in rows] for field in ("length", "crc32c", "kind", "digest")]
+        self._catalog.add_array(layout, [offsets, *same, container.end_array()], counterpart)
 
     def add_run(self, run: SmallRun) -> None:
         self.drain()

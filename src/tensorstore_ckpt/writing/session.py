@@ -17,12 +17,13 @@ import msgspec
 
 from ..arrays.source import Source
 from ..arrays.staging import fetch_small_ones_together
+from ..arrays.stored import StoredArray
 from ..arrays.tensor_data import TensorData
 from ..codecs.extension import free_buffers
 from ..delta.base import Base
 from ..errors import storage_errors, warn
 from ..format.encodings import Kind, Packed
-from ..format.manifest import encode_manifest
+from ..format.manifest import BaseReference, encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import encode_metadata
 from ..lossy.rules import RuleList
@@ -158,8 +159,7 @@ class Session:
         return plans
 
     def _plan_arrays(self, names: list[str], data: TensorData, original: TensorData) -> list[ArrayPlan]:
-        name, encoding, rule = names[0], data.kind.encoding, self._rules.rule_for(names, original)
-        attributes = {"dtype": encoding.dtype, "shape": encoding.shape} if isinstance(encoding, Packed) else {}
+        name, attributes, rule = names[0], _attributes(data.kind), self._rules.rule_for(names, original)
         match = self._base.match(names, data, original) if self._base and data.nbytes else None
         base_name, bases = match or (None, (None,) * len(data.arrays))
         return [
@@ -188,6 +188,13 @@ class Session:
             if plan.name in self._lossy.losses:
                 self._losses[plan.name] = self._lossy.losses[plan.name]
 
+    def copy(self, name: str, data: TensorData, counterpart: str | None) -> None:
+        """Add a stored tensor with its chunks as they are. If they need a base, `commit` must be told of it."""
+        for array, path in zip(data.arrays, self._catalog.add_tensor(name, data.kind), strict=True):
+            assert isinstance(array, StoredArray)
+            with storage_errors(f"write {self._container.label!r}"):
+                self._pipeline.add_stored(array, path, _attributes(data.kind), counterpart)
+
     def tie(self, name: str, original: str) -> None:
         self._catalog.add_tie(name, original)
 
@@ -197,10 +204,10 @@ class Session:
     def check_process(self) -> None:
         self._workers.check_process()
 
-    def commit(self, tree: Any) -> SaveReport:
+    def commit(self, tree: Any, reference: BaseReference | None = None) -> SaveReport:
         self._pipeline.drain()
         self.last_check()
-        reference = self._base.reference if self._base else None
+        reference = self._base.reference if self._base else reference
         manifest = self._catalog.manifest(self._write_id, tree, self._metadata, reference)
         with storage_errors(f"write {self._container.label!r}"):
             stored_bytes = self._container.commit(encode_manifest(manifest), self._catalog.table)
@@ -241,6 +248,10 @@ class Session:
             self.progress.close()
             self._opened.close()
             free_buffers()
+
+
+def _attributes(kind: Kind) -> dict[str, Any]:
+    return {"dtype": kind.encoding.dtype, "shape": kind.encoding.shape} if isinstance(kind.encoding, Packed) else {}
 
 
 def _with_callbacks(

@@ -14,6 +14,7 @@ from ...errors import UsageError
 from ...format.manifest import STEP_KEY
 from ...reading.checkpoint import opened
 from ...run.manager import CheckpointManager
+from ...run.step_files import refuse_trimmed
 from ...storage.addresses import store_for
 
 
@@ -50,6 +51,7 @@ def find_origin(resume: Any, run: CheckpointManager, folder: str, options: Mappi
             return origin
     else:
         with opened(path, require_base=False, storage_options=options.get("storage_options")) as source:
+            refuse_trimmed(source)
             step, id_ = source.metadata().get(STEP_KEY, {}).get("step"), source.id
         if latest is None:
             return Origin(path=path)
