@@ -77,7 +77,7 @@ def by_writer(state, path):
 def by_manager(state, path, **options):
     with tc.CheckpointManager(path, rules=RULE, **options) as run:
         run.save(0, state | {"optimizer": state["optimizer"] | {"state": {}}})  # Before the optimizer's first step
-        run.save(1, state)
+        run.save(1, state | {"optimizer": None})
         run.save(2, state)
 
 
@@ -181,6 +181,11 @@ def stepped(kind, options):
 def test_state_that_rounding_would_harm_stays_exact_and_the_rule_says_so(kind, options):
     with pytest.warns(tc.CheckpointWarning, match="applies to no tensor. It finds the moments"):
         assert changed_by_rule(stepped(kind, options)) == set()
+
+
+def test_moments_outside_their_optimizer_stay_exact_and_the_rule_says_so():
+    with pytest.warns(tc.CheckpointWarning, match=r"no tensor.*Rule\(pattern, mantissa_bits=\)"):
+        assert changed_by_rule(adam_state()["optimizer"]["state"]) == set()
 
 
 def test_the_states_of_optax():

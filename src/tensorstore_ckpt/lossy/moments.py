@@ -33,28 +33,30 @@ _OPTAX_STATES = {
 _TO_OPTAX_STATE = re.compile(
     r"(^|/)opt_state(/(\d+|inner_(opt_)?state|inner_states/[^/]+|base_optimizer_state|fast_state))*/$"
 )
+# Only decides whether to warn that nothing was found.
+_HINT = re.compile("optim|opt_state|exp_avg")
 
 
 class Moments(NamedTuple):
     # By the tensor's name.
     orders: dict[str, Order]
-    # Whether there is an optimizer that has no tensors yet, or never will.
-    has_empty_optimizer: bool
+    # Whether the state seems to hold an optimizer's tensors. Before the first step torch's have none.
+    expected: bool
 
 
 def find_moments(source: Source) -> Moments:
     """A view may have left out what shows an optimizer, so the search is of the whole."""
     whole = source.whole
     orders: dict[int, Order] = {}
-    has_empty_optimizer = False
+    expected = any(map(_HINT.search, whole.names))
     for _, node, items in nodes(whole.tree(), is_scalar_list):
         if isinstance(node, Mapping) and isinstance(node.get("state"), Mapping) and "param_groups" in node:
             orders.update(_of_torch(node["state"]))
-            has_empty_optimizer |= not ref_indexes(node["state"])
+            expected |= bool(ref_indexes(node["state"]))
         elif items and len(items) <= len(_OPTAX):
             orders.update(_of_optax(node, items, whole.names))
     in_whole = ((name, source.index_in_whole(index)) for index, name in enumerate(source.names))
-    return Moments({name: orders[index] for name, index in in_whole if index in orders}, has_empty_optimizer)
+    return Moments({name: orders[index] for name, index in in_whole if index in orders}, expected or bool(orders))
 
 
 def _of_torch(states: Mapping[Any, Any]) -> Iterator[tuple[int, Order]]:

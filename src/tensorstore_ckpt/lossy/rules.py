@@ -19,7 +19,7 @@ from ..errors import UsageError, suggestion
 from ..format.dtypes import cast_target
 from ..storage import addresses
 from ..storage.text import read_text
-from .moments import Moments, find_moments
+from .moments import Order, find_moments
 
 MOMENT_BITS = 4
 _NO_MATCH = "Check its pattern and the rules before it."
@@ -188,7 +188,8 @@ class RuleList:
         self.lossy = any(map(is_lossy, self.rules))
         # The names of tensors that no lossy rule may take.
         self._exact: set[str] = set()
-        self._moments = Moments({}, False)
+        self._moments: dict[str, Order] = {}
+        self._expects_moments = False
         self._quantized_moments: list[str] = []
 
     def __iter__(self) -> Iterator[Rule]:
@@ -202,9 +203,8 @@ class RuleList:
         if self.lossy:
             self._exact |= source.part_names()
         if any(rule.moments or rule.bits for rule in self.rules):
-            self._moments = find_moments(source)
-        if self._moments.has_empty_optimizer:  # As before its first step, which is no fault of the rule.
-            self._idle = {rule: None for rule in self._idle if not rule.moments}
+            self._moments, expected = find_moments(source)
+            self._expects_moments |= expected
 
     def rule_for(self, names: Sequence[str], data: TensorData) -> Rule | None:
         """The rule of one tensor with these tied names."""
@@ -214,7 +214,7 @@ class RuleList:
             if (
                 any(matches(name, rule.pattern) for name in names)
                 and (self._exact.isdisjoint(names) or not is_lossy(rule))
-                and (not rule.moments or all(name in self._moments.orders for name in names))
+                and (not rule.moments or all(name in self._moments for name in names))
                 and (rule.chunks is None or len(rule.chunks) == axes)
                 and not any(matches(name, pattern) for pattern in rule.exclude for name in names)
             ):
@@ -227,7 +227,7 @@ class RuleList:
         self._idle.pop(rule, None)
 
     def note_quantized(self, name: str) -> None:
-        if self._moments.orders.get(name) == 2 or name.endswith("exp_avg_sq"):
+        if self._moments.get(name) == 2 or name.endswith("exp_avg_sq"):
             self._quantized_moments.append(name)
 
     def note_names(self, names: Sequence[str]) -> None:
@@ -242,7 +242,9 @@ class RuleList:
         ]
 
     def warnings(self) -> list[str]:
-        messages = [f"{rule} applies to no tensor. {_NO_MOMENTS if rule.moments else _NO_MATCH}" for rule in self._idle]
+        # A job's rules also meet its saves of weights alone.
+        idle = [rule for rule in self._idle if self._expects_moments or not rule.moments]
+        messages = [f"{rule} applies to no tensor. {_NO_MOMENTS if rule.moments else _NO_MATCH}" for rule in idle]
         if self._quantized_moments:
             messages.append(
                 f"bits= quantizes an optimizer's second moments, such as {self._quantized_moments[0]!r}. Small ones "
