@@ -1,1 +1,1 @@
-"""Casting, quantization and pruning. None of it happens unless a rule asks for it."""
+"""Rounding, casting, quantization and pruning. None of it happens unless a rule asks for it."""

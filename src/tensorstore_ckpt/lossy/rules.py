@@ -21,6 +21,7 @@ from ..storage import addresses
 from ..storage.text import read_text
 from .moments import Order, find_moments
 
+# The most that keeps a step with Adam under 0.45 of its size. See tools/benchmark/rounded_moments.py for the quality.
 MOMENT_BITS = 4
 _NO_MATCH = "Check its pattern and the rules before it."
 _NO_MOMENTS = (
