@@ -43,8 +43,9 @@ from .subtrees import listed
 
 # Of the run's layout: its names, the record in each step, and the history.
 RUN_VERSION = 1
-# That of a trimmed step. Release 1.0 refuses it, and would otherwise resume from it.
-TRIMMED_VERSION = 2
+_TRIMMED_VERSION = 2
+# Release 1.0 reads no version, and would resume from a trimmed step. It refuses this policy, and prints the text.
+_POLICY_FOR_1_0 = {"keep_last": "This run has trimmed steps. Upgrade.", "keep_every": None, "keep_best": None}
 _COPIES_AT_ONCE = 8
 
 
@@ -107,6 +108,11 @@ def step_record(
     return record | {"base": base, "policy": policy.plain(), "best_metrics": best_metrics}
 
 
+def trimmed_record(record: Mapping[str, Any], subtrees: tuple[str, ...]) -> dict[str, Any]:
+    policies = {"policy": _POLICY_FOR_1_0, "saved_policy": record["policy"]}
+    return {**record, "version": _TRIMMED_VERSION, "trimmed_to": list(subtrees), **policies}
+
+
 def recorded_metadata(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
     """What the history keeps of it. A tokenizer would add megabytes for each step."""
     return {key: value for key, value in metadata.items() if key != FILES_KEY}
@@ -119,7 +125,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
         record = metadata.pop(STEP_KEY, None)
         if not isinstance(source, OwnSource) or not isinstance(record, dict) or record.get("step") != step:
             return None
-        if record.get("version", RUN_VERSION) not in (RUN_VERSION, TRIMMED_VERSION):
+        if record.get("version", RUN_VERSION) not in (RUN_VERSION, _TRIMMED_VERSION):
             raise NewerRunError(
                 f"{path!r} is a step of a run of version {record['version']!r}, which this release cannot manage. "
                 "Upgrade tensorstore_ckpt, or read the step with `load`."
@@ -137,7 +143,8 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
             "trimmed_to": trimmed_to({STEP_KEY: record}),
         }
         outside_base, sharded = reference is not None and base is None, isinstance(source, ShardedSource)
-        return StepFile(event, Policy.from_plain(record["policy"]), record["best_metrics"], outside_base, sharded)
+        policy = Policy.from_plain(record.get("saved_policy", record["policy"]))
+        return StepFile(event, policy, record["best_metrics"], outside_base, sharded)
 
 
 def _raw_bytes(source: OwnSource) -> int:

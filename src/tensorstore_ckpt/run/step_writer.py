@@ -104,6 +104,7 @@ class StepWriter:
         """Take note of the step that was committed, and delete what it makes surplus."""
         step, base, folder = plan.event["step"], plan.base, self._folder
         self._first_save = False
+        self._untrimmable.discard(step)  # After a rewind, it is another step.
         is_delta = report.same_bytes + report.residual_bytes > 0
         sizes = {"id": report.id, "raw_bytes": report.raw_bytes, "stored_bytes": report.stored_bytes}
         event = plan.event | sizes | {"base": base if is_delta else None}

@@ -26,7 +26,7 @@ from ..storage import addresses
 from ..storage.read_ahead import ReadAhead
 from ..writing.options import SaveOptions
 from ..writing.session import Session
-from .step_files import TRIMMED_VERSION, open_alone, trimmed_to
+from .step_files import open_alone, trimmed_record, trimmed_to
 from .subtrees import Found, check_subtrees, cut_to
 
 
@@ -118,7 +118,7 @@ class _Cut:
                     raise UsageError(f"Its delta {delta.source.label!r} needs its {name!r}.")
 
     def write(self, last_check: Callable[[], None]) -> None:
-        record = self._metadata[STEP_KEY] | {"version": TRIMMED_VERSION, "trimmed_to": list(self._subtrees)}
+        record = trimmed_record(self._metadata[STEP_KEY], self._subtrees)
         metadata = encode_metadata(self._metadata | {STEP_KEY: record})
         reference = base_reference(self.source)
         if reference is not None and self._step.has_base:
