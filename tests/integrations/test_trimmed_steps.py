@@ -17,6 +17,14 @@ ARGUMENTS = {"max_steps": 4, "save_steps": 1, "eval_steps": 1, "eval_strategy": 
 ARGUMENTS |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("adapter", [False, True])
 def test_the_trainer(tmp_path, adapter):
     base, folder = save_llama(tmp_path / "base"), tmp_path / "run"
