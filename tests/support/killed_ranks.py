@@ -189,12 +189,12 @@ def check_other_ranks(folder, layouts=((2, "fsdp"), (1, "ddp"), (3, "fsdp"))):
         before = tc.loads(end["state"])
 
 
-def check_sigterm_and_best(folder, **setup):
+def check_sigterm_and_best(folder, trim_older_to=None, **setup):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     setup |= {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 8}
     setup["evaluation"] = texts(22)  # So that the loss falls, and the highest is not the last.
     expected = launch(2, trainer_job, folder / "stock", **setup, **STOCK)
-    options = {"options": {"handle_sigterm": True, "background": True}}
+    options = {"options": {"handle_sigterm": True, "background": True, "trim_older_to": trim_older_to}}
     assert launch(2, trainer_job, folder / "run", sigterm_at=5, **options, **setup, **best)[0]["saved"] == [2, 4, 5]
     found = launch(2, trainer_job, folder / "run", **options, **setup, **best)
     run = tc.CheckpointManager(folder / "run", readonly=True)
@@ -203,6 +203,7 @@ def check_sigterm_and_best(folder, **setup):
         run.best_step == max((entry["eval_loss"], entry["step"]) for entry in stock["log"] if "eval_loss" in entry)[1]
     )
     assert run.best_step < 8
+    assert ("optimizer" in run.load(run.best_step)) == (trim_older_to is None)
     assert_same(dict(ours.pop("model")), dict(from_pretrained(run.path(run.best_step)).state_dict()))
     assert_same(ours, {name: value for name, value in stock.items() if name != "model"})
 
@@ -370,6 +371,8 @@ CHECKS = {
     "ddp to fsdp": partial(check_other_ranks, layouts=((1, "ddp"), (2, "ddp"), (4, "fsdp"), (2, "ddp"))),
     "ddp sigterm": partial(check_sigterm_and_best, layout="ddp"),
     "lora sigterm": partial(check_sigterm_and_best, layout="fsdp", lora=True),
+    "fsdp trimmed": partial(check_sigterm_and_best, layout="fsdp", trim_older_to="model"),
+    "lora trimmed": partial(check_sigterm_and_best, layout="fsdp", lora=True, trim_older_to="model"),
     "ddp switching": partial(check_switching, layout="ddp"),
     "fsdp switching": partial(check_switching, layout="fsdp"),
     "lora switching": partial(check_switching, layout="ddp", lora=True),

@@ -143,7 +143,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
             "trimmed_to": trimmed_to({STEP_KEY: record}),
         }
         outside_base, sharded = reference is not None and base is None, isinstance(source, ShardedSource)
-        policy = Policy.from_plain(record.get("saved_policy", record["policy"]))
+        policy = Policy.from_plain(record.get("saved_policy") or record["policy"])
         return StepFile(event, policy, record["best_metrics"], outside_base, sharded)
 
 
