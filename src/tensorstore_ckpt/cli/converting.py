@@ -57,6 +57,8 @@ def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--source-base", metavar="PATH", help="The base of a source that is a delta, if it has moved.")
 @options.prefix
 @options.select
+@click.option("--drop", multiple=True, metavar="PATTERN", help="Leave out what matches, such as optimizer. Repeatable.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Such as 'module.*=*'. Repeatable.")
 @click.option("--skip-damaged", is_flag=True, help="Rescue the whole tensors, and name those that are left out.")
 @click.option("--lora", metavar="PATH", help="Merge this PEFT adapter, or step or run of one, into the source.")
 @_rule_options
@@ -75,6 +77,8 @@ def convert(
     source_base: str | None,
     prefix: str | None,
     select: tuple[str, ...],
+    drop: tuple[str, ...],
+    rename: tuple[str, ...],
     skip_damaged: bool,
     lora: str | None,
     threads: int | None,
@@ -91,6 +95,8 @@ def convert(
             max_shard_size=None if max_shard_size is None else _parse_size(max_shard_size),
             prefix=prefix,
             select=select or None,
+            drop=drop or None,
+            rename=_parse_renames(rename) or None,
             skip_damaged=skip_damaged,
             codec=codec,
             level=level,
@@ -117,6 +123,17 @@ def _parse_size(text: str) -> int:
     if match is None:
         raise UsageError(f"{text!r} is not a size. Write it as 65536, 256KiB or 4MB.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _parse_renames(texts: tuple[str, ...]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for text in texts:
+        if text.count("=") != 1:
+            raise UsageError(f"--rename takes OLD=NEW with one '=', such as 'module.*=*', not {text!r}.")
+        old, new = text.split("=")
+        if renames.setdefault(old, new) != new:
+            raise UsageError(f"--rename gives {old!r} two new names. Keep one.")
+    return renames
 
 
 def _rules_from(file: str | None, **flags: Any) -> Rules:

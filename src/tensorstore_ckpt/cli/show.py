@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays.array import Array, MemoryArray
 from ..arrays.source import lazy_data
 from ..errors import UsageError
-from ..operations.summary import Statistics, statistics
+from ..operations.statistics import Statistics, statistics
 from ..reading.checkpoint import open
 from . import options
 from .output import print_json, print_table, say, show_name

@@ -15,7 +15,8 @@ from ..format.grid import Box
 from ..storage.files import File, cut_short
 from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
-from .source import ForeignSource, LibraryArray, StateSource
+from .groups import LibraryArray
+from .source import ForeignSource, StateSource
 from .unreadable import library
 
 _FRAME_LENGTH = slice(16, 24)

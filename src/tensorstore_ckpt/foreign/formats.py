@@ -37,6 +37,7 @@ FORMATS = (
     Format("safetensors", (".safetensors",), streamed=True, as_model_folder=True),
     Format("hdf5"),
     Format("dcp", in_file=False, in_folder=True),
+    Format("deepspeed", in_file=False, in_folder=True),
     Format("zarr", in_folder=True),
     Format("torch", (".pt", ".pth", ".bin", ".ckpt"), as_model_folder=True),
     Format("npz", (".npz",)),

@@ -15,7 +15,7 @@ from ..containers.zip_records import LOCAL_SIGNATURE
 from ..format.grid import Box
 from ..format.limits import MAX_NESTING
 from ..storage.files import File
-from .source import GroupSource
+from .groups import GroupSource
 
 
 def detects(file: File, head: bytes) -> bool:

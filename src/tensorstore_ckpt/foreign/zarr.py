@@ -18,8 +18,8 @@ from ..format.grid import Box
 from ..storage.addresses import store_for
 from ..storage.files import File, closed_error, replaced
 from ..storage.local.files import files_under
+from .groups import GroupSource
 from .left_out import in_zarr, set_folder
-from .source import GroupSource
 from .unreadable import unreadable
 
 _ROOT_NAMES = ("zarr.json", ".zgroup", ".zarray")

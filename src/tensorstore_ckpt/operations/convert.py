@@ -25,7 +25,8 @@ from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import AnySource, opened
 from ..reading.engine import Request, read_tensors
 from ..reading.load import with_rules
-from ..reading.views import model_part, narrowed
+from ..reading.renaming import Rename, renamed
+from ..reading.views import model_part, narrowed, without
 from ..storage import addresses
 from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
@@ -54,6 +55,8 @@ def convert(
     max_shard_size: int | None = None,
     prefix: str | None = None,
     select: str | Iterable[str] | None = None,
+    drop: str | Iterable[str] | None = None,
+    rename: Rename | None = None,
     metadata: Mapping[Any, Any] | None = None,
     skip_damaged: bool = False,
     storage_options: StorageOptions = None,
@@ -67,8 +70,9 @@ def convert(
     the copy leaves out. Of a training state that keeps a config, a model's folder gets the "model" alone.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
-    rule sets them. `prefix` and `select` pick a part, as in `load`. A delta becomes a full checkpoint, or with `base`
-    a delta against that; if its own base must be given, pass it opened as `source`.
+    rule sets them. `prefix` and `select` pick a part, as in `load`. `drop` leaves out the tensors, plain values and
+    branches that match its patterns, and `rename` then gives other names, as in `open`. A delta becomes a full
+    checkpoint, or with `base` a delta against that; if its own base must be given, pass it opened as `source`.
 
     With `skip_damaged` the tensors that `verify` names are left out, with a warning, and the source is never replaced.
     `storage_options` are for a source, a target and bases that are remote.
@@ -80,19 +84,23 @@ def convert(
     rules, in_place = RuleList(options.get("rules", ())), False
     options["rules"] = rules.rules
     with opened(source, storage_options=storage_options) as shown:
-        reshaping = (prefix, select, shown is not shown.whole, options.get("chunk_size"), rules)
+        reshaping = (prefix, select, drop, rename, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
             _refuse_own_run(shown, addresses.resolve(target))
             needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
             in_place = protect_source(shown, addresses.resolve(target), destination is None, needed)
-        part, own_files = narrowed(shown, prefix, select), FILES_KEY not in (metadata or {})
+
+        def picked(whole: Source, prefix: str | None) -> Source:
+            return renamed(narrowed(without(narrowed(whole, prefix), drop), None, select), rename)
+
+        part, own_files = picked(shown, prefix), FILES_KEY not in (metadata or {})
         metadata = kept_metadata(shown, metadata)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
         if has_config and destination is not None and destination.is_folder:
             if prefix is None:
                 part = adapter_of_step(part) or model_part(part)
             elif prefix == "model" and (adapter := adapter_of_step(shown)):
-                part = narrowed(adapter, None, select)
+                part = picked(adapter, None)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
         is_whole_copy = part.names == shown.whole.names and own_files
@@ -101,6 +109,8 @@ def convert(
             if STEP_KEY in shown.metadata():  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, shown.metadata()[STEP_KEY])
         warn(shown.left_out(_kept_names(metadata)), stacklevel=2)
+        if not part.names:
+            warn([f"The copy of {shown.label!r} holds no tensor at all. Check it with `tsckpt ls`."], stacklevel=2)
         if destination is None:
             return save(lazy_tree(part), target, metadata, storage_options=storage_options, **options)
         return _export(part, destination, metadata, is_whole_copy, **options)

@@ -19,8 +19,9 @@ from .cache import CacheStats, ChunkCache
 from .detection import Location, is_location
 from .engine import read_tensors, request_for
 from .opener import open_source
+from .renaming import Rename, renamed
 from .tensor import Tensor
-from .views import Rename, narrowed, renamed
+from .views import narrowed
 
 
 class Checkpoint(Mapping[str, Tensor], HoldsTree):
@@ -145,8 +146,8 @@ def open(
     """Open a checkpoint, with no read of tensor data.
 
     `framework` is what reads return; None is the kind that each tensor was saved as. `prefix` shows one subtree.
-    `rename`, a function or a mapping of old names to new ones, is applied after it. `load` and `tree` then give one
-    flat dict of tensors, while `save` and `convert` keep the tree and its plain values.
+    `rename`, a function or a mapping of old names to new ones such as {"module.*": "*"}, is applied after it. `load`
+    and `tree` then give one flat dict of tensors, while `save` and `convert` keep the tree and its plain values.
     `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
     With `cache_bytes`, up to that many bytes of decoded chunks are kept for later reads of tensors and slices.
     `storage_options` are for a remote `path` and remote bases.

@@ -19,7 +19,8 @@ from .checkpoint import AnySource, Checkpoint, opened
 from .fill import UNCHANGED, FillPlan
 from .fill_module import ModuleFill
 from .load import load
-from .views import Rename, narrowed, renamed
+from .renaming import Rename, renamed
+from .views import narrowed
 
 
 def check_fit(

@@ -1,22 +1,22 @@
-"""`prefix=`, `select=` and `rename=`: a part of a source, or the same tree under other names."""
+"""`prefix=`, `select=` and `drop=`: a part of a source."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from ..arrays.source import Source, SourceView
 from ..errors import UsageError, missing_name
+from ..format.composites import Composite
 from ..format.tree import (
     Keys,
     TensorRef,
     children,
-    is_namespace,
+    is_scalar_list,
     key_text,
+    map_tree,
     nodes,
-    rebuild,
     tensor_name,
     tensor_refs,
     without_tensors,
@@ -30,6 +30,31 @@ def narrowed(source: Source, prefix: str | None, select: str | Iterable[str] | N
     if prefix is None and select is None:
         return source
     return SourceView(source, _narrow(source.tree(), source.label, prefix, select))
+
+
+def without(source: Source, drop: str | Iterable[str] | None) -> Source:
+    """Less the tensors, plain values and whole branches whose names match."""
+    if drop is None:
+        return source
+    tree, gone = source.tree(), TensorRef(-1)
+    names = {tensor_name(keys) for keys, _, _ in nodes(tree, is_scalar_list) if keys}
+    dropped: set[str] = set()
+    for pattern, found in matching(names, pattern_list(drop, "drop")):
+        if not found:
+            cause = f"{source.label!r} has nothing that matches {pattern!r} to drop."
+            raise missing_name(cause, pattern, names, "List the names with `tsckpt ls`.")
+        dropped |= found
+
+    def marked(keys: Keys, leaf: Any) -> Any:
+        if any(tensor_name(keys[:depth]) in dropped for depth in range(1, len(keys) + 1)):
+            return gone
+        parts = {tensor_name(part) for part, _ in tensor_refs(leaf, keys)}
+        if parts & dropped and parts - dropped:
+            raise UsageError(f"Cannot drop only some parts of the tensor {tensor_name(keys)!r}. Drop all of it.")
+        return gone if parts & dropped else leaf
+
+    tree = map_tree(marked, tree, lambda node: type(node) is Composite or is_scalar_list(node) or not children(node))
+    return SourceView(source, without_tensors(tree, {gone.index}, keep_emptied=False))
 
 
 def model_part(source: Source) -> Source:
@@ -98,125 +123,3 @@ def _prefixes(tree: Any) -> Iterator[str]:
         while (end := max(name.rfind("/"), name.rfind("."))) >= 0 and (name := name[:end]) not in seen:
             seen.add(name)
             yield name
-
-
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
-
-
-@dataclass
-class _Branch:
-    """A branch whose children may change. `start` is what the names under it start with."""
-
-    original: Any
-    start: str
-    items: list[tuple[Any, Any]]
-
-
-def renamed(source: Source, rename: Rename | None) -> Source:
-    return (
-        source
-        if rename is None
-        else SourceView(source, _renamed_tree(source.tree(), rename, source.label), renamed=True)
-    )
-
-
-def _renamed_tree(tree: Any, rename: Rename, label: str) -> Any:
-    """Plain values stay in their branch. A branch takes a new name if all its tensors agree on one that is free."""
-    names = _new_names(tree, rename, label)
-    if all(tensor_name(keys) == name for keys, name in names.items()):
-        return tree
-    if isinstance(tree, TensorRef):
-        return {names[()]: tree}
-    moved: list[tuple[str, Any]] = []
-    branches: dict[str, _Branch] = {}
-    root = _staying(tree, (), "", names | _branch_names(tree, names), branches, moved)
-    for name, node in moved:
-        # Into the deepest branch on its way. What is left of the name is one key.
-        starts = [name[: position + 1] for position, letter in enumerate(name) if letter == "/"]
-        home = next((branches[start] for start in reversed(starts) if start in branches), root)
-        home.items.append((name.removeprefix(home.start), node))
-    return _built(root)
-
-
-def _new_names(tree: Any, rename: Rename, label: str) -> dict[Keys, str]:
-    paths = {tensor_name(keys): keys for keys, _ in tensor_refs(tree)}
-    if isinstance(rename, Mapping):
-        for old in rename:
-            if old not in paths:
-                cause = f"{label!r} has no tensor {old!r} to rename."
-                raise missing_name(cause, str(old), paths, "To change a part of each name, pass a function.")
-    elif not callable(rename):
-        raise UsageError(f"rename must be a function or a mapping of names, not {rename!r}.")
-    old_names: dict[str, str] = {}
-    for old in paths:
-        new = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
-        if not isinstance(new, str):
-            raise UsageError(f"rename turned {old!r} into {new!r}. It must give a string.")
-        if old_names.setdefault(new, old) != old:
-            raise UsageError(f"rename gives both {old_names[new]!r} and {old!r} the name {new!r}. Keep them apart.")
-    return {paths[old]: new for new, old in old_names.items()}
-
-
-def _branch_names(tree: Any, names: dict[Keys, str]) -> dict[Keys, str]:
-    """The new names of the branches that go as a whole."""
-    wishes: dict[Keys, set[str | None]] = {}
-    for keys, name in names.items():
-        for depth in range(1, len(keys)):
-            below = tensor_name(keys[depth:]).count("/") + 1
-            head, *tail = name.rsplit("/", below)
-            leaves_it = len(tail) == below and not name.startswith(f"{tensor_name(keys[:depth])}/")
-            wishes.setdefault(keys[:depth], set()).add(head if leaves_it else None)
-    taken = {tensor_name(keys) for keys, _, _ in nodes(tree)} | set(names.values())
-    agreed = {}
-    for keys, (wish, *others) in wishes.items():
-        if wish is not None and not others and wish not in taken:
-            taken.add(wish)
-            agreed[keys] = wish
-    return agreed
-
-
-def _staying(
-    tree: Any,
-    keys: Keys,
-    start: str,
-    names: dict[Keys, str],
-    branches: dict[str, _Branch],
-    moved: list[tuple[str, Any]],
-) -> _Branch:
-    """The branch with the children that stay in it. The others are added to `moved`."""
-    branch = _Branch(tree, start, [])
-    branches.setdefault(start, branch)
-    for key, child in children(tree) or ():
-        unchanged = start + key_text(key)
-        name = names.get((*keys, key), unchanged)
-        node = child if children(child) is None else _staying(child, (*keys, key), f"{name}/", names, branches, moved)
-        if name == unchanged:
-            branch.items.append((key, node))
-        elif name.startswith(start) and "/" not in name[len(start) :]:
-            branch.items.append((name[len(start) :], node))
-        else:
-            moved.append((name, node))
-    return branch
-
-
-def _built(branch: _Branch) -> Any:
-    before = dict(children(branch.original) or ())
-    # A key that the branch had keeps its type, such as the number of a parameter in an optimizer's state.
-    typed = {key_text(key): key for key in before}
-    items: dict[Any, Any] = {}
-    for key, node in branch.items:
-        child = _built(node) if isinstance(node, _Branch) else node
-        if isinstance(node, _Branch) and children(node.original) and not children(child):
-            continue  # All that it held has moved.
-        key = key if key in before else typed.get(key, key)
-        if key in items:
-            raise UsageError(
-                f"rename gives a tensor the name {branch.start + key_text(key)!r}, which a plain value or a branch "
-                "has. Choose another name, or leave that out with prefix=."
-            )
-        items[key] = child
-    if isinstance(branch.original, dict) or is_namespace(branch.original):
-        return rebuild(branch.original, list(items.items()))
-    if items.keys() == before.keys():
-        return rebuild(branch.original, [(key, items[key]) for key in before])
-    return {key_text(key): child for key, child in items.items()}  # A list or a tuple has no other keys.

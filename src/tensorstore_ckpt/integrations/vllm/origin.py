@@ -12,7 +12,8 @@ from ...errors import MissingFileError, ReplacedError, UsageError, check_options
 from ...format.tree import TensorRef
 from ...live.folder import Listed, newest_version
 from ...reading.checkpoint import Checkpoint, opened
-from ...reading.views import narrowed, renamed
+from ...reading.renaming import renamed
+from ...reading.views import narrowed
 from ...run.names import run_directory
 from ...state.matching import unwrapped
 from ...storage import addresses
