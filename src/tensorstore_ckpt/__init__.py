@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from .live.publisher import Publisher
     from .lossy.rules import Rule
     from .operations.apply import apply
+    from .operations.average import average
     from .operations.convert import convert
     from .operations.diff import DiffReport, diff
     from .operations.estimate import Estimate, estimate
@@ -75,6 +76,7 @@ __all__ = [
     "Writer",
     "__version__",
     "apply",
+    "average",
     "capture",
     "check_fit",
     "convert",
@@ -101,6 +103,7 @@ _HOMES = {
     "live.follower": ("Follower",),
     "live.publisher": ("Publisher",),
     "operations.apply": ("apply",),
+    "operations.average": ("average",),
     "operations.convert": ("convert",),
     "operations.diff": ("DiffReport", "diff"),
     "operations.estimate": ("Estimate", "estimate"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -11,8 +12,10 @@ import numpy as np
 from ..arrays.array import Array, MemoryArray
 from ..arrays.source import lazy_data
 from ..errors import UsageError
-from ..operations.statistics import Statistics, statistics
-from ..reading.checkpoint import open
+from ..lossy.rules import matching
+from ..operations.statistics import histogram, statistics
+from ..parallel import Workers
+from ..reading.checkpoint import Checkpoint, open
 from . import options
 from .output import print_json, print_table, say, show_name
 
@@ -20,37 +23,49 @@ _SHOWN_VALUES = 256
 _BAR_WIDTH = 40
 
 
-@click.command(epilog=f"PATH is {options.SOURCES}.")
+@click.command(epilog=f"PATH is {options.SOURCES}. NAME may be a pattern, such as '*.bias'.")
 @click.argument("path")
 @click.argument("name", metavar="NAME[SLICE]")
 @options.base
 @options.as_json
 def show(path: str, name: str, base: str | None, as_json: bool) -> None:
     """Print a tensor's statistics, NaN count, histogram and first values. Or a slice's, such as 'w[0, :8]'."""
-    with open(path, base=base) as checkpoint:
+    with open(path, base=base) as checkpoint, Workers() as workers:
         sliced = None if name in checkpoint else re.fullmatch(r"(.*)\[([^\[\]]*)\]", name, re.DOTALL)
-        tensor = checkpoint[sliced[1] if sliced else name]
-        array: Array = lazy_data(tensor).dense()
-        if sliced:
-            try:
-                values = np.asarray(tensor[_parse_index(sliced[2])])
-            except (IndexError, ValueError) as error:
-                raise UsageError(f"Cannot take [{sliced[2]}] of the shape {list(tensor.shape)}: {error}") from None
-            array = MemoryArray(values.view(array.dtype.carrier), array.dtype)
-        found = statistics(array)
-        corner = array.shape if found.count <= _SHOWN_VALUES else _corner(array.shape)
-        first_values = array.values(tuple(slice(0, length) for length in corner)).view(array.dtype.numpy)
-    if as_json:
-        heading = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
-        print_json(heading | vars(found) | {"values": first_values})
-        return
-    say(f"{show_name(name)}  {array.dtype.name} {list(array.shape)}")
-    _print_statistics(found)
-    say()
-    if corner != array.shape:
-        say(f"[{', '.join(f':{length}' for length in corner)}] =")
-    for line in np.array2string(first_values, max_line_width=110, precision=5).splitlines():
-        say(line)
+        if sliced and _matches(checkpoint, name) and not _matches(checkpoint, sliced[1]):
+            sliced = None  # The brackets are the pattern's.
+        pattern, index = (sliced[1], sliced[2]) if sliced else (name, None)
+        shown = (_described(checkpoint, each, index, workers) for each in _matches(checkpoint, pattern) or [pattern])
+        if as_json:
+            print_json(next(shown) if pattern in checkpoint else list(shown))
+            return
+        for position, described in enumerate(shown):
+            if position:
+                say()
+            _print(described)
+
+
+def _matches(checkpoint: Checkpoint, pattern: str) -> list[str]:
+    if pattern in checkpoint:
+        return [pattern]
+    return [name for _, found in matching(checkpoint, [pattern]) for name in checkpoint if name in found]
+
+
+def _described(checkpoint: Checkpoint, name: str, index: str | None, workers: Workers) -> dict[str, Any]:
+    tensor = checkpoint[name]
+    array: Array = lazy_data(tensor).dense()
+    if index is not None:
+        try:
+            values = np.asarray(tensor[_parse_index(index)])
+        except (IndexError, ValueError) as error:
+            raise UsageError(f"Cannot take [{index}] of {name!r}, of the shape {list(tensor.shape)}: {error}") from None
+        array = MemoryArray(values.view(array.dtype.carrier), array.dtype)
+    found = statistics(array, workers)
+    edges, counts = histogram(array, found, workers)
+    corner = array.shape if found.count <= _SHOWN_VALUES else _corner(array.shape)
+    first_values = array.values(tuple(slice(0, length) for length in corner)).view(array.dtype.numpy)
+    heading = {"name": name if index is None else f"{name}[{index}]", "dtype": array.dtype.name, "shape": array.shape}
+    return heading | vars(found) | {"bin_edges": edges, "bin_counts": counts, "values": first_values}
 
 
 def _parse_index(text: str) -> tuple[Any, ...]:
@@ -72,14 +87,18 @@ def _corner(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(min, shape, wanted))
 
 
-def _print_statistics(found: Statistics) -> None:
-    spread = [(key, getattr(found, key)) for key in ("min", "max", "mean", "std")]
-    counts = [("elements", found.count), ("NaN", found.nan), ("infinite", found.infinite), ("zero", found.zero)]
-    say("  ".join(f"{label} {count:,}" for label, count in counts))
-    if found.bin_counts:
-        say("  ".join(f"{label} {value:.6g}" for label, value in spread))
+def _print(found: Mapping[str, Any]) -> None:
+    say(f"{show_name(found['name'])}  {found['dtype']} {list(found['shape'])}")
+    labels = {"count": "elements", "nan": "NaN", "infinite": "infinite", "zero": "zero"}
+    say("  ".join(f"{label} {found[key]:,}" for key, label in labels.items()))
+    if counts := found["bin_counts"]:
+        say("  ".join(f"{key} {found[key]:.6g}" for key in ("min", "max", "mean", "std", "norm")))
         say()
-        tallest = max(found.bin_counts)
-        bins = zip(found.bin_edges, found.bin_edges[1:], found.bin_counts, strict=False)
-        rows = [(f"{a:.4g}", "to", f"{b:.4g}", f"{n:,}", "#" * -(-_BAR_WIDTH * n // tallest)) for a, b, n in bins]
+        bins = zip(found["bin_edges"], found["bin_edges"][1:], counts, strict=False)
+        rows = [(f"{a:.4g}", "to", f"{b:.4g}", f"{n:,}", "#" * -(-_BAR_WIDTH * n // max(counts))) for a, b, n in bins]
         print_table(rows, "><>><")
+    say()
+    if found["values"].shape != found["shape"]:
+        say(f"[{', '.join(f':{length}' for length in found['values'].shape)}] =")
+    for line in np.array2string(found["values"], max_line_width=110, precision=5).splitlines():
+        say(line)

@@ -44,16 +44,33 @@ def warn_of_later_step(folder: str, names: Collection[str], weights: str) -> Non
                 warn([f"{folder!r} stands for {weights!r}, though {step!r} was written later. Name one of them."], 2)
 
 
+def step_paths(path: str) -> dict[int, str]:
+    """Each finished step of a run or a published folder, in rising order. Any other path has none."""
+    path = addresses.resolve(path)
+    store = addresses.store_for(path)
+    if not (store.can_list and store.is_folder(path)):
+        return {}
+    paths = ((step, addresses.join(path, name)) for name, (_, step) in _oldest_first(path, store.names(path)).items())
+    return {step: found for step, found in paths if _is_committed(found)}
+
+
+def _oldest_first(folder: str, names: Collection[str]) -> dict[str, tuple[str, int]]:
+    """The prefix and the number of each step. Of one published version the quicker to read, the full one, is last."""
+    parsed = [(name, found) for name in names if (found := parse_step_name(name))]
+    ordered = dict(sorted(parsed, key=lambda item: (item[1][1], item[1][0] == FULL)))
+    if len(prefixes := {prefix for prefix, _ in ordered.values()}) > 1 and prefixes != set(KINDS):
+        raise _several_runs(folder, ordered)
+    return ordered
+
+
+def _several_runs(folder: str, ordered: Mapping[str, tuple[str, int]]) -> UsageError:
+    latest = sorted({prefix: name for name, (prefix, _) in ordered.items()}.values())
+    return UsageError(f"{str(folder)!r} holds runs of several prefixes. Name a step, such as one of {latest}.")
+
+
 def _open_listed(folder: str, names: Collection[str], open_step: Callable[[str], Source]) -> Source:
-    parsed = {name: found for name in names if (found := parse_step_name(name))}
-    # Of one published version, the full checkpoint is the quicker to read.
-    newest_first = sorted(parsed, key=lambda name: (parsed[name][1], parsed[name][0] == FULL), reverse=True)
-    latest_of = {parsed[name][0]: name for name in reversed(newest_first)}
-    several = UsageError(
-        f"{str(folder)!r} holds runs of several prefixes. Name a step, such as one of {sorted(latest_of.values())}."
-    )
-    if len(latest_of) > 1 and latest_of.keys() != set(KINDS):
-        raise several
+    parsed = _oldest_first(folder, names)
+    newest_first = list(reversed(parsed))
     name = next((name for name in newest_first if _is_committed(addresses.join(folder, name))), None)
     if name is None:
         raise MissingFileError(f"{str(folder)!r} holds no step whose save has finished. Wait for one.")
@@ -63,8 +80,8 @@ def _open_listed(folder: str, names: Collection[str], open_step: Callable[[str],
         source = open_step(addresses.join(folder, name))
         on_error.callback(source.close)
         metadata = source.metadata()
-        if len(latest_of) > 1 and PUBLISHED_KEY not in metadata:
-            raise several
+        if len({prefix for prefix, _ in parsed.values()}) > 1 and PUBLISHED_KEY not in metadata:
+            raise _several_runs(folder, parsed)
         if not isinstance(record := metadata.get(STEP_KEY), Mapping) or record.get("step") != step:
             raise UsageError(
                 f"{str(folder)!r} has no sure latest step, since no manager saved {name!r} as step {step}. "
