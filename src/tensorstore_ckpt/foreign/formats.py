@@ -35,6 +35,7 @@ class Format(NamedTuple):
 # In the order of detection. safetensors is first, since its tensors may hold any bytes, even another's signature.
 FORMATS = (
     Format("safetensors", (".safetensors",), streamed=True, as_model_folder=True),
+    Format("gguf", (".gguf",), streamed=True),
     Format("hdf5"),
     Format("dcp", in_file=False, in_folder=True),
     Format("deepspeed", in_file=False, in_folder=True),
@@ -49,7 +50,7 @@ FORMATS = (
 )
 WRITTEN = {format.name: format for format in FORMATS if format.suffixes}
 SUFFIXES = {suffix: format.name for format in FORMATS for suffix in format.suffixes}
-UNWRITTEN_SUFFIXES = (".pkl", ".pickle", ".pb", ".gguf")
+UNWRITTEN_SUFFIXES = (".pkl", ".pickle", ".pb")
 
 
 def format_of_file(file: File, head: bytes) -> Format | None:

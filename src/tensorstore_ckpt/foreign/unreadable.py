@@ -6,12 +6,13 @@ import codecs
 import importlib
 from typing import Any
 
-from ..errors import CheckpointError, UnsupportedError
+from ..errors import CheckpointError, UnsupportedError, warn
 from ..storage.files import File, cut_short
 
 # An array of text becomes plain values, up to this many.
 MOST_STRINGS = 1_000_000
 LFS_POINTER = b"version https://git-lfs"
+_MOST_NAMED = 20
 
 _RESAVE = "Load it with its own library and pass the state to tensorstore_ckpt.save."
 _DOWNLOAD = "Check the address and your access to it, and download it again."
@@ -34,10 +35,9 @@ _SIGNATURES = (
         f"If you trust it: {_RESAVE}",
     ),
     ((b"//", b"/*", b"```"), "text that starts with a comment or a code fence", "If it is JSON, remove that."),
-    (b"gguf", "a GGUF file", _RESAVE),
     ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "a compressed file", "Decompress it first."),
 )
-_STARTS = (b"PK\x03\x04", b"\x93NUMPY", b"\x9e\xa8b2frame")
+_STARTS = (b"PK\x03\x04", b"\x93NUMPY", b"\x9e\xa8b2frame", b"GGUF")
 
 
 def unreadable(file: File) -> CheckpointError:
@@ -71,3 +71,10 @@ def library(package: str, label: str) -> Any:
 def listed(names: list[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def warn_of_left_out(label: str, members: list[str]) -> None:
+    """Each member of the file is given as its name, and in brackets why we cannot read it."""
+    if members:
+        more = f", and {len(members) - _MOST_NAMED:,} more" if members[_MOST_NAMED:] else ""
+        warn([f"{label!r} is read without {', '.join(members[:_MOST_NAMED])}{more}."], stacklevel=2)
