@@ -99,7 +99,8 @@ def test_damage_never_surfaces_as_another_library_s_error(written):
 def test_a_missing_package_is_named(tmp_path, monkeypatch, name, package):
     WRITERS[name](tmp_path / name)
     monkeypatch.setitem(sys.modules, package, None)
-    for source, target in ((tmp_path / name, "out.tsckpt"), (tc.dumps(STATE["a"]), f"out.{name}")):
+    reading = [] if package == "torch" else [(tmp_path / name, "out.tsckpt")]
+    for source, target in (*reading, (tc.dumps(STATE["a"]), f"out.{name}")):
         with pytest.raises(tc.UnsupportedError, match=f"`pip install {package}`"):
             tc.convert(source, tmp_path / target)
 
@@ -138,7 +139,7 @@ def test_torch_types_are_read_as_they_are(tmp_path):
     assert tc.load(tmp_path / "x.pt") == {"dtype": torch.float16, "shape": (2,)}
 
 
-def test_a_torch_file_is_mapped_unless_it_was_zipped_again(tmp_path):
+def test_a_torch_file_that_was_zipped_again(tmp_path):
     WRITERS["x.pt"](tmp_path / "x.pt")
     with (
         zipfile.ZipFile(tmp_path / "x.pt") as old,
@@ -146,10 +147,7 @@ def test_a_torch_file_is_mapped_unless_it_was_zipped_again(tmp_path):
     ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    for name, mapped in (("x.pt", True), ("y.pt", False)):
-        with tc.open(tmp_path / name) as checkpoint:
-            assert (str(tmp_path / name) in Path("/proc/self/maps").read_text()) == mapped
-            assert_same(tc.load(checkpoint, "numpy"), STATE)
+    assert_same(tc.load(tmp_path / "y.pt", "numpy", mmap=True), STATE)
 
 
 def test_a_mapped_torch_tensor_is_a_range_of_its_file(tmp_path):
@@ -211,7 +209,7 @@ def test_a_pickle_that_needs_code_is_named_and_not_run(tmp_path):
         (lambda file: torch.save(code, file, _use_new_zipfile_serialization=False), "needs code: .*mkdir"),
         (lambda file: torch.save(torch.nn.Linear(1, 1), file), "needs code: .*Linear"),
         (lambda file: torch.save(np.array([code]), file), "needs code: .*numpy.dtype"),
-        (lambda file: torch.save(code, file, pickle_protocol=4), "protocol that torch cannot load safely"),
+        (lambda file: torch.save(code, file, pickle_protocol=4), "needs code: .*mkdir"),
         (lambda file: np.save(file, np.array([code])), "pickle of Python objects"),
         (lambda file: np.savez(file, w=np.array([code])), "'w' as a pickle"),
         (lambda file: pickle.dump(code, file), "a pickle, which could run code"),

@@ -29,6 +29,8 @@ class Source(ABC):
     reopen: tuple[Callable[..., Source], tuple[Any, ...]] | None = None
     # Whether `rename` has given the names. Such a source loads as one flat dict, but is saved with its tree.
     renamed = False
+    # Whether it holds objects that were not read, as a pickle may. It then refuses to give its `tree`.
+    is_partial = False
     # If it was opened as a folder: `left_out` of that folder.
     folder_left_out: Callable[[Collection[str]], list[str]] | None = None
 
@@ -45,6 +47,10 @@ class Source(ABC):
     def tree(self) -> Any:
         """A new copy of the saved state, with a `TensorRef` for each tensor."""
         return {name: TensorRef(index) for index, name in enumerate(self.names)}
+
+    def partial_tree(self) -> Any:
+        """`tree`, with a stand-in for each object that was not read."""
+        return self.tree()
 
     def metadata(self) -> dict[Any, Any]:
         return {}
@@ -84,7 +90,7 @@ class Source(ABC):
 
     def part_names(self) -> set[str]:
         """Those of the parts of composite tensors, which mean something only as they are."""
-        return {self.names[index] for index in composite_parts(self.tree())}
+        return {self.names[index] for index in composite_parts(self.partial_tree())}
 
     def named(self, name: str) -> TensorData:
         return self.tensor(self.indexes[name])

@@ -2,51 +2,33 @@
 
 from __future__ import annotations
 
-import io
 import math
-import pickle
 import re
-import sys
 import warnings
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
-from zipfile import ZIP_STORED, ZipFile
 
 from ..arrays.array import Array, part
-from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..containers.zip_reader import ZipDirectory
-from ..errors import CheckpointError, CheckpointWarning, MissingFileError, UnsupportedError, damaged
+from ..errors import CheckpointWarning, MissingFileError, UnsupportedError, damage_errors, damaged
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind
 from ..format.grid import Box, Grid, Shape, box_shape, intersect, relative, row_grid
 from ..format.limits import MAX_MANIFEST_BYTES, MAX_NESTING, within_limits
 from ..format.tiling import MAX_BOXES, overlapping_cells
 from ..format.tree import Children, location, map_tree, tensor_name
-from ..frameworks.registry import framework_named
 from ..storage import addresses
-from ..storage.files import File, FileCursor, closed_error, cut_short, replaced
+from ..storage.files import File, closed_error, cut_short, replaced
 from .source import StateSource
-from .torch import storable
-from .torch_pickle import load_weights
-from .unreadable import NeedsCodeError, listed, needs_code
+from .torch_pickle.builder import Builder
+from .torch_pickle.graph import Stream, read_graph
+from .torch_pickle.layouts import read_state
+from .torch_pickle.source import holds_unknown
+from .torch_pickle.unknown import Unknown, refusal
+from .unreadable import listed, needs_code
 
 _METADATA_NAME = ".metadata"
-
-_DCP = "torch.distributed.checkpoint"
-_RECORDS = {
-    f"{_DCP}.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
-    },
-    f"{_DCP}.filesystem": {"_StorageInfo"},
-    "torch.distributed._shard.sharded_tensor.metadata": {"TensorProperties", "MEM_FORMAT_ENCODING"},
-    "torch.serialization": {"_get_layout"},
-    **{module: {"PosixPath", "WindowsPath"} for module in ("pathlib", "pathlib._local")},
-}
-# The shards that torch had to load are kept for this many tensors, since threads read ahead into the next one.
-_TENSORS_KEPT = 2
 
 
 class _Span(NamedTuple):
@@ -63,61 +45,43 @@ class _TensorItem(NamedTuple):
     shards: list[tuple[Box, _Span]]
 
 
-class _Record:
-    state: Any = None
-
-    def __init__(self, *ignored: object) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    """The metadata is a pickle, so every name in it leads to an inert record."""
-
-    label: str
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name in _RECORDS.get(module, ()):
-            return type(name, (_Record,), {})  # A new class, since a pickle can set attributes on what it names.
-        if module == "torch" and (name == "Size" or name in DTYPES):
-            return tuple if name == "Size" else name
-        remedy = "If you trust it, load it with torch.distributed.checkpoint and save the state with tensorstore_ckpt."
-        raise needs_code(self.label, f"{module}.{name}", remedy)
-
-
 def _read_metadata(file: File) -> list[tuple[tuple[str | int, ...], _TensorItem | _Span]]:
-    """Each item with the keys that lead to it. A bare span holds a value that is not a tensor."""
+    """Each item with the keys that lead to it. A bare span holds a value that is not a tensor.
+
+    It is a pickle of DCP's own classes, so each record is an `Unknown`, whose state has its fields.
+    """
     if file.size > MAX_MANIFEST_BYTES:
         raise UnsupportedError(f"{file.label!r} exceeds 1 GiB. It is probably not a checkpoint's metadata.")
-    unpickler = _Unpickler(io.BytesIO(file.read(0, file.size).data))
-    unpickler.label = file.label
-    try:
-        return _items(unpickler.load().state, file.label)
-    except CheckpointError:
-        raise
-    except Exception as error:  # Unpickling damaged bytes can raise anything.
-        raise damaged(file.label, f"it is not the metadata of a checkpoint ({error!r:.200})") from None
+    with damage_errors(file.label, "it is not the metadata of a checkpoint"):
+        metadata = Builder(file.label, file.size, {}.__getitem__).state(read_graph(Stream(file)))
+        return _items(_of_dcp(metadata, file.label).state, file.label)
+
+
+def _of_dcp(value: Any, label: str) -> Any:
+    """Refuses an object of another class, since we could only guess what it means."""
+    if type(value) is Unknown and not value.class_name.startswith("torch.distributed."):
+        remedy = "If you trust it, load it with torch.distributed.checkpoint and save the state with tensorstore_ckpt."
+        raise needs_code(label, value.description, remedy)
+    return value
 
 
 def _items(metadata: dict[str, Any], label: str) -> list[tuple[tuple[str | int, ...], _TensorItem | _Span]]:
     spans = {
-        (index.state["fqn"], index.state.get("offset")): _span(info.state, label)
+        (index.state["fqn"], index.state.get("offset")): _span(_of_dcp(info, label).state, label)
         for index, info in metadata["storage_data"].items()
     }
-    nesting = metadata.get("planner_data")
+    nesting = _of_dcp(metadata.get("planner_data"), label)
     items: list[tuple[tuple[str | int, ...], _TensorItem | _Span]] = []
     for name, entry in metadata["state_dict_metadata"].items():
         keys = tuple(nesting.get(name, [name]) if isinstance(nesting, dict) else [name])
         if not keys or not all(type(key) in (str, int) for key in keys):
             raise ValueError(f"the keys of {name!r}")
-        is_tensor = type(entry).__name__ == "TensorStorageMetadata"
-        items.append((keys, _tensor(name, entry.state, spans) if is_tensor else spans[name, None]))
+        is_tensor = _of_dcp(entry, label).class_name.endswith(".TensorStorageMetadata")
+        items.append((keys, _tensor(name, entry.state, spans, label) if is_tensor else spans[name, None]))
     return items
 
 
-def _tensor(name: str, entry: dict[str, Any], spans: dict[Any, _Span]) -> _TensorItem:
+def _tensor(name: str, entry: dict[str, Any], spans: dict[Any, _Span], label: str) -> _TensorItem:
     shape, shards = _counts(entry["size"]), []
     for chunk in entry["chunks"]:
         offsets, sizes = _counts(chunk.state["offsets"]), _counts(chunk.state["sizes"])
@@ -126,7 +90,9 @@ def _tensor(name: str, entry: dict[str, Any], spans: dict[Any, _Span]) -> _Tenso
             shards.append((box, spans[name, offsets]))
     if not within_limits(shape):
         raise ValueError(f"the shape of {name!r}")
-    return _TensorItem(DTYPES[entry["properties"].state[0]], shape, shards)
+    if (dtype := _of_dcp(entry["properties"].state[0], label).name) not in DTYPES:
+        raise UnsupportedError(f"{label!r} holds {name!r} as torch.{dtype}, which we do not read from this format.")
+    return _TensorItem(DTYPES[dtype], shape, shards)
 
 
 def _counts(values: Any) -> tuple[int, ...]:
@@ -171,7 +137,6 @@ class _Items:
         self.folder, self.label = folder, metadata.label
         self._version = metadata.version
         self._files: dict[str, File] = {}
-        self._loaded: tuple[tuple[object, dict[_Span, Array]], ...] = ()
         self._closed = False
 
     def file(self, name: str) -> File:
@@ -188,38 +153,16 @@ class _Items:
     def window(self, span: _Span) -> File:
         return _Window(self.file(span.file), span)
 
-    def as_range(self, span: _Span, shape: Shape, dtype: DType) -> Array | None:
-        """A shard as a range of its file, if its values lie there in C order."""
-        window = self.window(span)
-        tensor = self._checked(load_weights(window, False, "meta"), shape, dtype)
-        directory, entries = ZipDirectory(window), ZipFile(FileCursor(window)).infolist()
-        records = [entry for entry in entries if "/data/" in entry.filename]
-        swapped = any(e.filename.endswith("/byteorder") and e.file_size != len("little") for e in entries)
-        plain = tensor.layout == sys.modules["torch"].strided and not (tensor.is_conj() or tensor.is_neg())
-        if swapped or not plain or not tensor.is_contiguous() or tensor.storage_offset() or len(records) != 1:
-            return None
-        if records[0].compress_type != ZIP_STORED or records[0].file_size != math.prod(shape) * dtype.itemsize:
-            return None
-        return FileArray(window, directory.locate(records[0].filename)[1], shape, dtype)
-
-    def loaded(self, owner: object, span: _Span, shape: Shape, dtype: DType) -> Array:
-        shards = dict(self._loaded).get(owner)
-        if shards is None:
-            shards = {}
-            self._loaded = ((owner, shards), *self._loaded[: _TENSORS_KEPT - 1])
-        if span not in shards:
-            tensor = self._checked(load_weights(self.window(span), False), shape, dtype)
-            shards[span] = framework_named("torch").capture(tensor).dense().resident()
-        return shards[span]
-
-    def _checked(self, tensor: Any, shape: Shape, dtype: DType) -> Any:
-        wanted = (shape, framework_named("torch").dtype(dtype))
-        if not sys.modules["torch"].is_tensor(tensor) or (tuple(tensor.shape), tensor.dtype) != wanted:
+    def shard(self, span: _Span, shape: Shape, dtype: DType) -> Array:
+        tensor = read_state(self.window(span))
+        if type(tensor) is Unknown:
+            raise refusal(self.label, tensor)
+        if type(tensor) is not TensorData or (tensor.shape, tensor.dtype) != (shape, dtype):
             raise damaged(self.label, f"a shard is not the {dtype.name} {shape} that it should be")
-        return tensor
+        return tensor.dense()
 
     def close(self) -> None:
-        self._closed, self._loaded = True, ()
+        self._closed = True
         for file in list(self._files.values()):
             file.close()
 
@@ -228,7 +171,7 @@ class _ShardedArray(Array):
     def __init__(self, name: str, item: _TensorItem, items: _Items) -> None:
         self.dtype, self.grid = item.dtype, row_grid(item.shape, item.dtype.itemsize)
         self._shards, self._items = item.shards, items
-        self._as_range: dict[int, Array | None] = {}
+        self._opened: dict[int, Array] = {}
         self._edges = [
             sorted({0, length, *(edge for box, _ in item.shards for edge in (box[axis].start, box[axis].stop))})
             for axis, length in enumerate(item.shape)
@@ -245,11 +188,10 @@ class _ShardedArray(Array):
     def read_box(self, box: Box, out: NDArray) -> None:
         for number in {self._owners[cell] for cell in overlapping_cells(self._edges, box)} if out.size else ():
             held, span = self._shards[number]
-            if number not in self._as_range:
-                self._as_range[number] = self._items.as_range(span, box_shape(held), self.dtype)
-            array = self._as_range[number] or self._items.loaded(self, span, box_shape(held), self.dtype)
+            if number not in self._opened:
+                self._opened[number] = self._items.shard(span, box_shape(held), self.dtype)
             common = intersect(box, held)
-            array.read_box(relative(common, held), part(out, relative(common, box)))
+            self._opened[number].read_box(relative(common, held), part(out, relative(common, box)))
 
     def prepared(self, grid: Grid) -> Array:
         return self if grid.contiguous else super().prepared(grid)
@@ -267,9 +209,8 @@ class _DcpSource(StateSource):
                 value = TensorData(Kind("torch"), (_ShardedArray(tensor_name(keys), item, self._items),))
             else:
                 self._file_names.add(item.file)
-                try:
-                    value = storable(load_weights(self._items.window(item), False), keys, str(path))
-                except NeedsCodeError:  # One object of the user's own class must not lock the weights away.
+                value = read_state(self._items.window(item))
+                if holds_unknown(value):  # One object of the user's own class must not lock the weights away.
                     left_out.append(location("state", keys))
                     continue
             _put(state, keys, value, metadata.label)

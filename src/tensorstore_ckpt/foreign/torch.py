@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import io
 import pickle
-import sys
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from zipfile import ZIP_STORED, ZipFile
+from typing import Any
 
 import numpy as np
 
-from ..arrays.array import MemoryArray
-from ..arrays.flat import FileArray
-from ..arrays.tensor_data import TensorData
-from ..containers.zip_reader import ZipDirectory
-from ..errors import CheckpointError, ReplacedError, UnsupportedError, damaged, naming_tensor
+from ..errors import UnsupportedError, damaged, naming_tensor
 from ..format.composites import SUBCLASS, Composite
-from ..format.limits import MAX_NESTING
 from ..format.tree import (
     Children,
-    Keys,
     TensorRef,
     is_named_tuple,
     leaves,
@@ -37,135 +28,34 @@ from ..format.values import EnumMember
 from ..frameworks.base import Recipe
 from ..frameworks.registry import framework_named
 from ..state.reviving import revived
-from ..storage.files import File, FileCursor
-from ..storage.local.files import LocalFile
+from ..storage.files import File
 from .export import Entry, ExportJob
 from .model_files import TORCH_NAME, misplaced
 from .model_folder import split_into_model_shards, write_model_folder
-from .source import ForeignSource, StateSource
-from .torch_pickle import load_weights
-from .unreadable import library, listed, unreadable
-from .zip_files import is_zip, zip_names
+from .source import ForeignSource
+from .torch_pickle import layouts
+from .torch_pickle.layouts import read_state
+from .torch_pickle.source import PickledSource
+from .torch_pickle.unknown import Unknown, refusal
+from .unreadable import library, listed
 
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, range, np.dtype)
-
-
-class _Mapped(NamedTuple):
-    """A file that torch has mapped. We read its tensors by range instead: they then take no resident memory, can be
-    mapped on their own, and give an error if the file shrinks."""
-
-    file: File
-    # The address of the file's first byte.
-    start: int
-
-
-def _storages(state: Any) -> set[tuple[int, int]]:
-    """The address and size of the memory behind each plain tensor."""
-    torch = sys.modules["torch"]
-    tensors = [leaf for _, leaf in leaves(state) if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided and tensor.is_cpu]
-    return {(storage.data_ptr(), storage.nbytes()) for storage in storages if storage.nbytes()}
-
-
-def _find_mapping(file: File, state: Any) -> _Mapped | None:
-    """None unless the storages of `state` lie in memory exactly as all the records do in the file."""
-    directory = ZipDirectory(file)
-    entries = {entry.filename.partition("/")[2]: entry for entry in ZipFile(FileCursor(file)).infolist()}
-    if "byteorder" in entries and entries["byteorder"].file_size != len("little"):  # torch swaps them in memory.
-        return None
-    records = sorted(
-        (directory.locate(entry.filename)[1], entry.file_size)
-        for name, entry in entries.items()
-        if name.startswith("data/") and entry.file_size
-    )
-    storages = sorted(_storages(state))
-    start = storages[0][0] - records[0][0] if storages and records else 0
-    return _Mapped(file, start) if start and [(at - start, size) for at, size in storages] == records else None
-
-
-def _in_file(mappings: list[_Mapped], data: TensorData) -> TensorData:
-    """The same tensor as a range of its file, if it is one."""
-    array = data.arrays[0]
-    if data.kind.encoding is None and isinstance(array, MemoryArray) and array.carrier.flags.c_contiguous:
-        for file, start in mappings:
-            offset = array.carrier.ctypes.data - start
-            if array.nbytes and 0 <= offset <= file.size - array.nbytes:
-                return data._replace(arrays=(FileArray(file, offset, array.shape, array.dtype),))
-    return data
-
-
-def _is_legacy(head: bytes) -> bool:
-    return head.startswith(b"\x80") and _LEGACY_MAGIC in head
-
-
-def _is_archive(names: list[str]) -> bool:
-    return any(name.partition("/")[2] == "data.pkl" for name in names)
+_HARMLESS_MODULES = ("builtins", "argparse", "pathlib", "numpy")
 
 
 def detects(file: File, head: bytes) -> bool:
-    return _is_archive(zip_names(file)) if is_zip(head) else _is_legacy(head)
-
-
-def _load(file: File, mappings: list[_Mapped]) -> Any:
-    """Adds to `mappings` where torch has mapped the file, if it has."""
-    head, mapped = file.head(), False
-    if not _is_legacy(head):
-        if not head.startswith(b"PK\x03\x04") or not _is_archive(names := zip_names(file)):
-            raise unreadable(file)
-        if any(name.partition("/")[2] == "constants.pkl" for name in names):
-            raise UnsupportedError(
-                f"{file.label!r} is a TorchScript program, which needs code. If you trust it, "
-                "pass torch.jit.load(...).state_dict() to tensorstore_ckpt.save."
-            )
-        # torch would map the compressed bytes of an archive that was zipped again, and take them for values.
-        entries = ZipFile(FileCursor(file)).infolist()
-        stored = all(entry.compress_type == ZIP_STORED for entry in entries if "/data/" in entry.filename)
-        # It maps only by path, and takes a path with this suffix for another format.
-        mapped = stored and file.path is not None and not file.is_remote and not file.path.endswith(".safetensors")
-    state = load_weights(file, mapped)
-    if mapped and file.path and LocalFile(file.path).version != file.version:
-        raise ReplacedError(f"{file.label!r} was replaced while it was being opened. Open it again.")
-    state = storable(state, (), file.label)
-    if mapped and (mapping := _find_mapping(file, state)):
-        mappings.append(mapping)
-    return state
-
-
-def storable(state: Any, keys: Keys, label: str) -> Any:
-    """What torch loaded, with only values that a state may hold."""
-
-    def plain(keys: Keys, leaf: Any) -> Any:
-        if len(keys) > MAX_NESTING + 1:
-            raise RecursionError
-        return leaf.tolist() if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU" else leaf
-
-    try:
-        return map_tree(plain, state, keys=keys)
-    except RecursionError:
-        raise UnsupportedError(
-            f"{label!r} contains itself, or is nested over {MAX_NESTING} deep. Flatten its state."
-        ) from None
-
-
-class _TorchSource(StateSource):
-    def __init__(self, label: str, files: list[File], state: Any, mappings: list[_Mapped]) -> None:
-        super().__init__("torch", label, files, state)
-        self._mappings = mappings
-
-    def tensor(self, index: int) -> TensorData:
-        return _in_file(self._mappings, super().tensor(index))
+    return layouts.detects(file, head)
 
 
 def read(file: File, path: str | None) -> ForeignSource:
-    mappings: list[_Mapped] = []
-    return _TorchSource(file.label, [file], _load(file, mappings), mappings)
+    return PickledSource("torch", file.label, [file], read_state(file))
 
 
 def read_model_shards(label: str, shards: dict[str, File], weight_map: dict[str, str]) -> ForeignSource:
-    mappings: list[_Mapped] = []
-    parts = {shard: _load(file, mappings) for shard, file in shards.items()}
+    parts = {shard: read_state(file) for shard, file in shards.items()}
     for shard, part in parts.items():
+        if type(part) is Unknown:
+            raise refusal(shards[shard].label, part)
         if not isinstance(part, Mapping):
             raise damaged(label, f"its shard {shard!r} holds no state dict")
     state = {}
@@ -174,7 +64,7 @@ def read_model_shards(label: str, shards: dict[str, File], weight_map: dict[str,
             raise misplaced(label, name, shards[shard], list(map(str, parts[shard])))
         state[name] = parts[shard][name]
     state |= {name: value for part in parts.values() for name, value in part.items() if name not in state}
-    return _TorchSource(label, list(shards.values()), state, mappings)
+    return PickledSource("torch", label, list(shards.values()), state)
 
 
 def _recipe(entry: Entry) -> Recipe:
@@ -253,12 +143,15 @@ def _save(job: ExportJob, state: Any, output: io.FileIO) -> None:
 
 
 def _check_loadable(job: ExportJob, path: str) -> None:
+    """Those who get the file will give it to torch's restricted loader. This only lists the names in it."""
+    refused = job.refusal("one of the plain values in a form that loads safely", "Choose another format.")
     try:
-        with contextlib.closing(LocalFile(path, job.path)) as written:
-            load_weights(written, mapped=True, trusted=True)
-    except CheckpointError as error:
-        raise job.refusal("one of the plain values in a form that loads safely", "Choose another format.") from error
-    if needed := library("torch", job.path).serialization.get_unsafe_globals_in_checkpoint(path):
+        needed = library("torch", job.path).serialization.get_unsafe_globals_in_checkpoint(path)
+    except pickle.UnpicklingError as error:
+        raise refused from error
+    if any(name.partition(".")[0] not in _HARMLESS_MODULES for name in needed):
+        raise refused
+    if needed:
         job.warn(f"some plain values need torch.serialization.safe_globals to load: {listed(sorted(needed))}")
 
 

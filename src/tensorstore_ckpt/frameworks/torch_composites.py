@@ -53,11 +53,24 @@ def _optimizer_state(record: Composite) -> Any:
     if record.label not in _OPTIMIZER_STATES or kind is None:
         return record
     try:
-        tensor = kind.__tensor_unflatten__(dict(record.parts), record.context["attributes"], record.shape, None)
+        tensor = kind.__tensor_unflatten__(dict(record.parts), _attributes(record), record.shape, None)
     except (AssertionError, RuntimeError, LookupError, TypeError, ValueError, ArithmeticError):
         return record
     found = composite_of(tensor)
+    if "fields" in record.context:
+        return tensor if found and found.shape == record.shape and _has_fields(tensor, record) else record
     return tensor if found and (found.shape, found.context) == (record.shape, record.context) else record
+
+
+def _attributes(record: Composite) -> Any:
+    """A tensor that was read from a pickle without its class has its fields instead."""
+    if (fields := record.context.get("fields")) is None:
+        return record.context["attributes"]
+    return [*(fields[name] for name in ("signed", "_shape") if name in fields), record.context["dtype"]]
+
+
+def _has_fields(tensor: Any, record: Composite) -> bool:
+    return bool({name: v for name, v in vars(tensor).items() if name not in record.parts} == record.context["fields"])
 
 
 def _quantized(record: Composite) -> Any:

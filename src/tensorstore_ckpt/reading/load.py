@@ -42,6 +42,7 @@ def load(
     select: str | Iterable[str] | None = None,
     like: Any = None,
     mmap: bool = False,
+    skip_unknown: bool = False,
     base: Any = None,
     rules: Rules = (),
     threads: int | None = None,
@@ -55,6 +56,7 @@ def load(
     that match any of its patterns. `like` is a template whose NamedTuples, dataclasses and devices the result takes.
     With `mmap`, uncompressed tensors are copy-on-write views of the file and skip the checksums, but
     thousands of small ones are read, which is quicker.
+    An object of an unknown class in a torch file is refused, or with `skip_unknown` left out with a warning.
     `base` and `storage_options` are as in `open`. The lossy options of `rules` apply as in `save`.
     """
     target = cast_target(dtype)
@@ -62,7 +64,9 @@ def load(
         framework_named(framework)
     with (
         opened(path, base, storage_options=storage_options) as whole,
-        with_rules(narrowed(flattened(whole) if whole.renamed else whole, prefix, select), rules, threads) as source,
+        with_rules(
+            narrowed(flattened(whole) if whole.renamed else whole, prefix, select, skip_unknown), rules, threads
+        ) as source,
     ):
         tree = source.tree()
         loading = _Loading(source, framework, device, target, mmap)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..arrays.source import Source, SourceView
 from ..errors import UsageError, missing_name
+from ..foreign.torch_pickle.unknown import without_unknown
 from ..format.composites import Composite
 from ..format.tree import (
     Keys,
@@ -26,10 +27,16 @@ from ..lossy.rules import matching, pattern_list
 _NOTHING = object()
 
 
-def narrowed(source: Source, prefix: str | None, select: str | Iterable[str] | None = None) -> Source:
-    if prefix is None and select is None:
+def narrowed(
+    source: Source, prefix: str | None, select: str | Iterable[str] | None = None, skip_unknown: bool = False
+) -> Source:
+    """It refuses an object under `prefix` that was not read, or with `skip_unknown` leaves it out with a warning."""
+    if prefix is None and select is None and not source.is_partial:
         return source
-    return SourceView(source, _narrow(source.tree(), source.label, prefix, select))
+    tree = _under(source.partial_tree(), source.label, prefix)
+    if source.is_partial:
+        tree = without_unknown(tree, source.label, prefix, skip_unknown)
+    return SourceView(source, _selected(tree, source.label, select))
 
 
 def without(source: Source, drop: str | Iterable[str] | None) -> Source:
@@ -65,7 +72,7 @@ def model_part(source: Source) -> Source:
     return source
 
 
-def _narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[str] | None) -> Any:
+def _under(tree: Any, label: str, prefix: str | None) -> Any:
     if prefix is not None and not isinstance(prefix, str):
         raise UsageError(f"prefix must be a string such as 'model', not {prefix!r}.")
     if prefix:
@@ -73,7 +80,11 @@ def _narrow(tree: Any, label: str, prefix: str | None, select: str | Iterable[st
         if subtree is _NOTHING:
             cause = f"{label!r} has nothing under the prefix {prefix!r}."
             raise missing_name(cause, prefix, _prefixes(tree), "List the names with `tsckpt ls`.")
-        tree = subtree
+        return subtree
+    return tree
+
+
+def _selected(tree: Any, label: str, select: str | Iterable[str] | None) -> Any:
     if select is None:
         return tree
     names = {tensor_name(keys): ref.index for keys, ref in tensor_refs(tree)}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import importlib
 from typing import Any
 
-from ..errors import damaged
+from ..errors import UnsupportedError, damaged
 from ..format.composites import SUBCLASS, Composite, composite_of, is_wrapper
 from ..format.tree import Keys, TensorRef, children, is_scalar_list, location, map_tree, nodes, rebuild
 from ..format.tree_json import TreeEncoder
@@ -42,6 +43,19 @@ def form_of(record: Composite) -> str:
     return repr((record.kind, record.shape, sorted(record.parts), context))
 
 
+def _has_form(tensor: Any, live: Composite, saved: Composite) -> bool:
+    """Read from a pickle without its class, a subclass's tensor has all its `fields`, as values with no classes."""
+    if "fields" not in saved.context:
+        return form_of(live) == form_of(saved)
+    fields = {name: value for name, value in getattr(tensor, "__dict__", {}).items() if name not in live.parts}
+    try:
+        fields = map_tree(lambda _, leaf: leaf.value if isinstance(leaf, enum.Enum) else leaf, fields)
+        context = {"class": live.label, "dtype": live.context.get("dtype"), "fields": fields}
+        return form_of(dataclasses.replace(live, context=context)) == form_of(saved)
+    except (UnsupportedError, RecursionError):  # It has a field that no file could have given.
+        return False
+
+
 def misfit_of(saved: Composite, tensor: Any) -> str | None:
     """Why a live tensor cannot take the saved parts, as the end of a sentence about it."""
     live = composite_of(tensor)
@@ -51,7 +65,7 @@ def misfit_of(saved: Composite, tensor: Any) -> str | None:
         return f"has the shape {live.shape}, but {saved.shape} was saved"
     if live.parts.keys() != (parts := {name for name, part in saved.parts.items() if part is not None}):
         return f"is made of {sorted(live.parts)}, but {sorted(parts)} were saved or selected"
-    if saved.kind == SUBCLASS and form_of(live) != form_of(saved):
+    if saved.kind == SUBCLASS and not _has_form(tensor, live, saved):
         return f"has the settings {live.context}, but {saved.context} were saved"
     return None
 
@@ -94,13 +108,18 @@ class Reviver:
             tree = rebuild(tree, new)
         return self._tensor(tree, keys) if type(tree) is Composite else tree
 
+    def _template(self, record: Composite) -> Any:
+        if "fields" in record.context:
+            return next((tensor for tensor in self._wrappers.values() if not misfit_of(record, tensor)), None)
+        return self._wrappers.get(form_of(record))
+
     def _tensor(self, record: Composite, keys: Keys) -> Any:
         """The record stays if a part was left out, or was loaded for another framework."""
         if {getattr(framework_of(part), "name", None) for part in record.parts.values()} != {"torch"}:
             return record
         from ..frameworks.torch_composites import built, built_like
 
-        if self._wrappers and (template := self._wrappers.get(form_of(record))) is not None:
+        if self._wrappers and (template := self._template(record)) is not None:
             return built_like(template, record.parts)
         try:
             # Its context was decoded before the parts' framework was imported.
