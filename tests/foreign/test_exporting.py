@@ -275,7 +275,7 @@ def test_a_change_is_warned_of_before_the_commit(tmp_path, suffix, state, metada
         ("x/", FLAT, {"format": "npz"}, "is one file"),
         ("x", FLAT, {"format": "safetensor"}, "Did you mean 'safetensors'"),
         ("x", FLAT, {"format": "pt"}, "Did you mean 'torch'"),
-        ("x.gguf", FLAT, {}, "Cannot write a .gguf file"),
+        ("x.pb", FLAT, {}, "Cannot write a .pb file"),
         ("x.safetensors", FLAT, {"max_shard_size": 9}, "Shards need a folder"),
         ("x", FLAT, {"format": "torch", "max_shard_size": 0}, "positive number"),
         ("x", FLAT, {"format": "npz", "container": "file"}, "only one of them"),

@@ -13,6 +13,7 @@ from ..arrays.source import Source, tied_names
 from ..arrays.tensor_data import TensorData
 from ..codecs.mantissa import MANTISSA_BITS
 from ..errors import UnsupportedError, UsageError, naming_tensor
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import NDArray, cast_target
 from ..format.encodings import CAST_FROM, Kind, Quantized
 from ..parallel import Workers
@@ -56,6 +57,7 @@ class LossySource(Source):
         self._ties = [names for names, _ in tensors if names[1:]]
         for names, data in tensors:
             rule = rules.rule_for(names, data)
+            data = as_floats(data) if rule and rule.dtype else data
             if rule is None or not is_lossy(rule) or not can_change(data):
                 continue
             if rule.bits:

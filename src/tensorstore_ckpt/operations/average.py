@@ -15,6 +15,7 @@ from ..arrays.cast import convert
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData, same_values
 from ..errors import UsageError, warn
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind, RandomKey, SparseCoo
 from ..format.grid import Box, Grid
@@ -86,7 +87,7 @@ class _MeanSource(Source):
         self._parts = self._last.part_names()
 
     def _versions(self, name: str) -> list[TensorData]:
-        return [source.named(name) for source in self._sources]
+        return [as_floats(source.named(name)) for source in self._sources]
 
     def _is_coded(self, name: str, versions: Sequence[TensorData]) -> bool:
         """Whether its numbers mean something only together with others, as codes do with their scales."""

@@ -14,6 +14,7 @@ from ..arrays.array import Array
 from ..arrays.cast import convert
 from ..arrays.source import Source, tied_names
 from ..errors import CheckpointError, naming_tensor, restating
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import NDArray
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
@@ -47,7 +48,7 @@ def statistics(array: Array, workers: Workers) -> Statistics:
 
 def statistics_by_name(source: Source, threads: int | None, progress: ProgressArgument) -> dict[str, Statistics]:
     found: dict[str, Statistics] = {}
-    arrays = [(names, data.dense()) for names, data in tied_names(source)]
+    arrays = [(names, as_floats(data).dense()) for names, data in tied_names(source)]
     total = sum(array.nbytes for _, array in arrays)
     with Workers(threads) as workers, Progress(progress, "Reading", total) as counter:
         for names, array in arrays:

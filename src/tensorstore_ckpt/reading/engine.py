@@ -16,6 +16,7 @@ from ..arrays.array import Array, part
 from ..arrays.staging import Batch, Destination, DeviceArray, Parcel, Transfers
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, naming_tensor
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import DType
 from ..format.grid import Box, box_shape, intersect, relative, whole_box
 from ..frameworks.base import Framework, Recipe
@@ -49,7 +50,7 @@ def request_for(
     mmap: bool = False,
 ) -> Request:
     try:
-        return Request(name, framework.recipe(data, dtype, device), mmap)
+        return Request(name, framework.recipe(as_floats(data) if dtype else data, dtype, device), mmap)
     except UnsupportedError as error:
         raise naming_tensor(error, "read", name) from None
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..arrays.source import Source, flattened
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError, check_options, warn
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import DType, cast_target
 from ..format.encodings import Packed, RandomKey
 from ..format.tree import Keys, fill_refs, ref_indexes
@@ -130,7 +131,7 @@ class _Loading:
         kind, where = self.destination(template_kind.name if template_kind else data.kind.framework)
         if template_kind is not None:
             if has_shape:
-                check_shape(keys, template, _shapes(data))
+                check_shape(keys, template, _shapes(as_floats(data) if self._dtype else data))
             where = kind.device_of(template) if self._device is None and kind is template_kind else where
         dtype = None if index in self.uncast else self._dtype
         key = (data.identity or index, kind.name, where, dtype)

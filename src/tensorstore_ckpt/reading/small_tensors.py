@@ -78,6 +78,9 @@ def _read(
     layouts, numbers = np.array(manifest.arrays.layout)[arrays], np.array(manifest.arrays.row)[arrays]
     small = np.array([_suits(layout, cast_to) for layout in manifest.layouts])[layouts]
     small &= np.array([kind.encoding is None for kind in manifest.kinds])[kinds] & (numbers < manifest.table.rows)
+    if cast_to:  # Bytes with a lossy step are quantized blocks, which a cast turns into floats.
+        is_bytes = np.array([layout.dtype == "uint8" for layout in manifest.layouts])[layouts]
+        small &= ~(is_bytes & np.array([bool(kind.lossy) for kind in manifest.kinds])[kinds])
     # Tied tensors must come back as one object, which the usual path sees to.
     small &= np.bincount(arrays)[arrays] == 1
     if np.count_nonzero(small) < least:

@@ -18,6 +18,7 @@ from ..arrays.source import LazyTensor, Source
 from ..arrays.stored import StoredArray
 from ..delta.decoding import DeltaArray
 from ..errors import UnsupportedError, UsageError, naming_tensor
+from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import DTYPES, DType, NDArray, cast_target
 from ..format.encodings import Quantized, RandomKey, SparseCoo
 from ..frameworks.base import Framework
@@ -91,19 +92,17 @@ class Tensor(LazyTensor):
             request = request_for(self.name, self._data, self._framework, target)
             ((_, value),) = read_tensors([request], _threads_for(request.recipe.arrays[-1]), None, "Reading")
             return value
-        array = cast(self._elements(), target)
+        array = self._elements(target)
         selection = Selection(index, array.shape)
         values = allocate(selection.shape, array.dtype)
         _fill(selection, array, values)
         value = self._wrap(values, array.dtype)
         return value[()] if selection.is_scalar and isinstance(value, np.ndarray) else value
 
-    def _elements(self) -> Array:
-        return (
-            CachedArray(self._cache, self._data.identity or self._index, self._data)
-            if self._cache
-            else self._data.dense()
-        )
+    def _elements(self, target: DType | None) -> Array:
+        data = as_floats(self._data) if target else self._data
+        key = data.identity or (self._index, data.dtype)
+        return cast(CachedArray(self._cache, key, data) if self._cache else data.dense(), target)
 
     def quantized(self) -> QuantizedParts:
         """A quantized tensor as it is stored, with one code in each byte."""
@@ -135,7 +134,7 @@ class Tensor(LazyTensor):
             wanted = framework.capture(out)
         except UnsupportedError as error:
             raise UsageError(f"Cannot read {self.name!r} into out: {error}") from None
-        array = cast(self._elements(), target)
+        array = self._elements(target)
         selection = Selection(index, array.shape)
         if (wanted.shape, wanted.dtype) != (selection.shape, array.dtype):
             raise UsageError(
