@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays.array import Array, MemoryArray
 from ..arrays.source import lazy_data
 from ..errors import UsageError
-from ..foreign.gguf_blocks import as_floats
+from ..foreign.gguf_blocks import as_floats, block_type
 from ..lossy.rules import matching
 from ..operations.statistics import histogram, statistics
 from ..parallel import Workers
@@ -55,11 +55,10 @@ def _matches(checkpoint: Checkpoint, pattern: str) -> list[str]:
 def _described(checkpoint: Checkpoint, name: str, index: str | None, workers: Workers) -> dict[str, Any]:
     tensor = checkpoint[name]
     array: Array = as_floats(lazy_data(tensor)).dense()
+    dtype = "float32" if block_type(lazy_data(tensor)) else None
     if index is not None:
         try:
-            values = np.asarray(
-                tensor.read(_parse_index(index), dtype="float32" if array.dtype.name == "float32" else None)
-            )
+            values = np.asarray(tensor.read(_parse_index(index), dtype=dtype))
         except (IndexError, ValueError) as error:
             raise UsageError(f"Cannot take [{index}] of {name!r}, of the shape {list(tensor.shape)}: {error}") from None
         array = MemoryArray(values.view(array.dtype.carrier), array.dtype)
