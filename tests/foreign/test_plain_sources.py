@@ -74,8 +74,10 @@ def test_a_bare_zarr_array_and_our_own_type_attribute(tmp_path):
 def test_a_zarr_array_with_a_pickle_codec_is_never_decoded(tmp_path):
     group = zarr.create_group(tmp_path / "x", zarr_format=2)
     group.create_array("w", shape=(3,), dtype="f4", compressors=numcodecs.Pickle())
-    with pytest.raises(tc.CheckpointError, match="'pickle'|as a pickle"):
-        tc.open(tmp_path / "x")
+    with pytest.warns(tc.CheckpointWarning, match="'w' .*as a pickle"):
+        assert tc.load(tmp_path / "x") == {}
+    with pytest.raises(tc.UnsupportedError, match="as a pickle"):
+        tc.open(tmp_path / "x/w")
 
 
 def test_a_damaged_plain_zarr_chunk(tmp_path):

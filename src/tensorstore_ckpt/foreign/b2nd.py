@@ -12,23 +12,44 @@ from ..errors import UnsupportedError, damage_errors
 from ..format.dtypes import from_numpy
 from ..format.encodings import Kind
 from ..format.grid import Box
+from ..format.tree_json import encode_metadata
 from ..storage.files import File, cut_short
 from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
 from .groups import LibraryArray
 from .source import ForeignSource, StateSource
-from .unreadable import library
+from .unreadable import library, warn_of_left_out
 
 _FRAME_LENGTH = slice(16, 24)
 # These arrays hold a recipe or an address, and their own values are blank.
 _NO_VALUES = ("LazyArray", "proxy-source", "b2o")
-
+# Codecs and filters with lower numbers are built in.
+_FIRST_PLUGIN = 32
 
 _blosc2_errors = partial(damage_errors, cause="blosc2 cannot read it")
 
 
 def detects(file: File, head: bytes) -> bool:
     return head.startswith(b"\x9e\xa8b2frame")
+
+
+def _metadata(entries: Any) -> tuple[dict[str, Any], list[str]]:
+    """And what is left out of it. An entry may hold any bytes, or an object that blosc2 refuses to build."""
+    metadata, left_out = {}, []
+    for key in entries:
+        try:
+            encode_metadata({key: (value := entries[key])})
+            metadata[key] = value
+        except Exception:
+            if key == EXTRA_KEY:
+                raise
+            left_out.append(f"the metadata {key!r} (no plain value)")
+    return metadata, left_out
+
+
+def _plugins(settings: Any) -> list[int]:
+    numbers = [getattr(step, "value", step) for step in (settings.codec, *settings.filters)]
+    return [number for number in numbers if number >= _FIRST_PLUGIN]
 
 
 def read(file: File, path: str | None) -> ForeignSource:
@@ -45,15 +66,21 @@ def read(file: File, path: str | None) -> ForeignSource:
                 f"{label!r} is a Blosc2 file with no array of its own. Compute it with blosc2, and save the result."
             )
         array = blosc2.ndarray_from_cframe(frame, copy=True)  # Some versions would point into `frame` and not hold it.
-        metadata = {key: array.vlmeta[key] for key in array.vlmeta}
-        dtype = from_numpy(array.dtype)
+        metadata, left_out = _metadata(array.vlmeta)
+        dtype, plugins = from_numpy(array.dtype), _plugins(array.schunk.cparams)
     if dtype is None:
         raise UnsupportedError(f"{label!r} has the type {array.dtype}, which is not numeric. Convert it with blosc2.")
+    warn_of_left_out(label, left_out)
     extra = metadata.pop(EXTRA_KEY, None)
 
     def read_box(box: Box) -> Any:
         with _blosc2_errors(label):
-            return array[box]
+            try:
+                return array[box]
+            except RuntimeError:
+                if not plugins:
+                    raise
+        raise UnsupportedError(f"{label!r} needs the codec or filter {plugins[0]} of Blosc2. Install that plugin.")
 
     values = LibraryArray(read_box, tuple(array.shape), dtype, tuple(max(1, n) for n in array.chunks))
     return with_extra_metadata(

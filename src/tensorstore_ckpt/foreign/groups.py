@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..arrays.array import Array
+from ..arrays.array import Array, part
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..containers.base import ATTRIBUTE
-from ..errors import CheckpointWarning
+from ..errors import UnsupportedError
 from ..format.dtypes import DTYPES, DType, NDArray, from_numpy
 from ..format.encodings import Kind
-from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Shape, clipped_grid, row_grid
-from ..format.limits import within_limits
+from ..format.grid import DEFAULT_CHUNK_BYTES, Box, Grid, Shape, clipped_grid, intersect, relative, row_grid
+from ..format.limits import MAX_AXES, within_limits
 from ..format.tree import TensorRef, replace_refs
-from .unreadable import MOST_STRINGS
+from .unreadable import MOST_STRINGS, RESAVE, warn_of_left_out
 
 _NUMPY = Kind("numpy")
 # Its value in the metadata maps the name of each node below the root to its attributes.
@@ -27,26 +27,47 @@ _ATTRIBUTES_KEY = "tensorstore_ckpt.attributes"
 
 
 class LibraryArray(Array):
-    """An array of which `read` returns any box."""
+    """An array of which `read` returns any box. `check` runs before any of them is read."""
 
-    def __init__(self, read: Callable[[Box], Any], shape: Shape, dtype: DType, chunks: Shape | None) -> None:
+    def __init__(
+        self,
+        read: Callable[[Box], Any],
+        shape: Shape,
+        dtype: DType,
+        chunks: Shape | None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         self.dtype = dtype
         # Reads cover whole chunks of theirs, several at a time if those are small.
         theirs = clipped_grid(shape, chunks or (1,) * len(shape))
         together = row_grid(theirs.counts, int(np.prod(theirs.chunks)) * dtype.itemsize, DEFAULT_CHUNK_BYTES)
         self.grid = clipped_grid(theirs.shape, tuple(np.multiply(theirs.chunks, together.chunks).astype(int).tolist()))
-        self._read = read
+        self._read, self._check = read, check
 
     def read_box(self, box: Box, out: NDArray) -> None:
-        values = np.asarray(self._read(box))
-        out[...] = (values if values.dtype.isnative else values.byteswap()).view(self.dtype.carrier)
+        self._check()
+        for index in self.grid.overlapping(box):  # By chunk, or a whole tensor would be held twice.
+            common = intersect(box, self.grid.box(index))
+            values = np.asarray(self._read(common))
+            values = values if values.dtype.isnative else values.byteswap()
+            part(out, relative(common, box))[...] = values.view(self.dtype.carrier)
+
+    def prepared(self, grid: Grid) -> Array:
+        self._check()  # Now, or each thread would.
+        in_small_rows = self.grid.contiguous and self.chunk_bytes <= DEFAULT_CHUNK_BYTES
+        return self if in_small_rows and grid.contiguous else super().prepared(grid)
+
+
+def _read_inner(read: Callable[[Box], Any], outer_axes: int, box: Box) -> Any:
+    return read(box[:outer_axes])[(..., *box[outer_axes:])]
 
 
 class GroupSource(Source):
     """A hierarchy of named arrays. Numbers become tensors, and text becomes plain values."""
 
-    def __init__(self, label: str) -> None:
-        self.label = label
+    def __init__(self, label: str, check: Callable[[], None] = lambda: None) -> None:
+        """`check` runs before any value is read."""
+        self.label, self._check = label, check
         self.names = []
         self._metadata: dict[str, Any] = {}
         self._tensors: list[TensorData] = []
@@ -62,22 +83,36 @@ class GroupSource(Source):
         identity: Hashable,
         read: Callable[[Box], Any],
     ) -> Any:
-        """What stands in the tree for an array, or None if nothing can. `true_type` is from our own attribute."""
-        dtype = from_numpy(array.dtype)
-        if dtype is None or not within_limits(tuple(array.shape)):
+        """What stands in the tree for an array, or None if nothing can. `true_type` is from an attribute."""
+        # An element of HDF5's may itself be an array, whose axes then follow the dataset's.
+        theirs, inner = array.dtype.base, array.dtype.shape
+        dtype, shape = from_numpy(theirs), (*array.shape, *inner)
+        true = DTYPES.get(true_type) if isinstance(true_type, str) else None
+        if true and true.bits >= 8 and theirs.str[1:] in (np.dtype(true.zarr_name).str[1:], f"V{true.itemsize}"):
+            dtype = None if theirs.names else true
+        if not within_limits(shape):
+            return self._leave_out(name, f"with over {MAX_AXES} axes or 2**53 elements")
+        if dtype is None:
             return self._text(name, array)
-        if isinstance(true_type, str) and true_type in DTYPES and DTYPES[true_type].zarr_name == dtype.name:
-            dtype = DTYPES[true_type] if DTYPES[true_type].bits >= 8 else dtype
+        if inner:
+            read = partial(_read_inner, read, len(array.shape))
+            chunks = (*(chunks or (1,) * len(array.shape)), *inner)
         self.names.append(name)
-        self._tensors.append(TensorData(_NUMPY, (LibraryArray(read, tuple(array.shape), dtype, chunks),), identity))
+        self._tensors.append(TensorData(_NUMPY, (LibraryArray(read, shape, dtype, chunks, self._check),), identity))
         return TensorRef(len(self.names) - 1)
 
     def _text(self, name: str, array: Any) -> Any:
         if array.dtype.kind in "SUTO" and np.prod(array.shape) <= MOST_STRINGS:
+            self._check()
             values = np.asarray(array[...])
             if all(isinstance(value, str | bytes) for value in values.flat):
                 return values.tolist()
-        self._left_out.append(f"{name!r} (of type {array.dtype})")
+        return self._leave_out(name, f"of type {array.dtype}")
+
+    def _leave_out(self, name: str | bytes, reason: str) -> Any:
+        if not name:
+            raise UnsupportedError(f"{self.label!r} has nothing but an array or a group {reason}. {RESAVE}")
+        self._left_out.append(f"{name!r} ({reason})")
         return None
 
     def _add_attributes(self, name: str, attributes: dict[str, Any]) -> None:
@@ -91,9 +126,9 @@ class GroupSource(Source):
         return copy.deepcopy(self._metadata)
 
     def _warn_of_left_out(self) -> None:
-        if self._left_out:
-            listed = ", ".join(self._left_out[:5]) + (", and more" if len(self._left_out) > 5 else "")
-            warnings.warn(f"{self.label!r} is read without {listed}.", CheckpointWarning, stacklevel=2)
+        if self._left_out or not self.names:
+            self._check()  # Damage may be the cause.
+        warn_of_left_out(self.label, self._left_out)
 
     def tensor(self, index: int) -> TensorData:
         return self._tensors[index]

@@ -15,14 +15,14 @@ from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, UnsupportedError, damaged
 from ..format.dtypes import DTYPES, NDArray, as_bytes
 from ..format.encodings import Dimensions
-from ..format.tree import TensorRef, key_text, location, map_tree, nodes
+from ..format.tree import Children, Keys, TensorRef, key_text, leaves, location, map_tree, nodes, tensor_name
 from ..frameworks.numpy_arrays import dense_tensor
 from ..storage.files import File, cut_short
 from ..storage.outputs import Output
 from .export import Entry, ExportJob, is_text
 from .extra_metadata import with_extra_metadata
 from .source import ForeignSource, StateSource
-from .unreadable import listed
+from .unreadable import RESAVE, listed, warn_of_left_out
 
 # Flax's extension types, and ours.
 _ARRAY, _COMPLEX, _SCALAR, _EXTRA = 1, 2, 3, 116
@@ -62,6 +62,18 @@ class _JoinedArray(FlatArray):
             start = max(0, start - piece.shape[0])
 
 
+class _Unread:
+    def __init__(self, what: str) -> None:
+        self.what = what
+
+
+def _branch(branch: Any, items: Children) -> Any:
+    """In a list None takes the place of what is not read, so that positions hold."""
+    if isinstance(branch, dict):
+        return {key: child for key, child in items if not isinstance(child, _Unread)}
+    return [None if isinstance(child, _Unread) else child for _, child in items]
+
+
 class _Parser:
     """Parses a mapping of the file, which touches no array's values, and keeps only where they lie."""
 
@@ -69,14 +81,21 @@ class _Parser:
         self._file = file
         self._mapped = file.map(0, file.size)
         self.extra: bytes | None = None
+        self.left_out: list[str] = []
 
     def parse(self) -> Any:
         state = msgspec.msgpack.decode(self._mapped.data, ext_hook=self._extension)
-        return map_tree(
-            lambda _, leaf: _joined(leaf) if _is_split(leaf) else leaf,
-            state,
-            is_leaf=lambda node: isinstance(node, TensorData) or _is_split(node),
-        )
+        state = map_tree(self._leaf, state, lambda node: isinstance(node, TensorData) or _is_split(node), build=_branch)
+        if isinstance(state, _Unread):
+            raise UnsupportedError(f"{self._file.label!r} has nothing but {state.what}. {RESAVE}")
+        return state
+
+    def _leaf(self, keys: Keys, leaf: Any) -> Any:
+        if _is_split(leaf):
+            leaf = next((piece for _, piece in leaves(leaf) if isinstance(piece, _Unread)), None) or _joined(leaf)
+        if isinstance(leaf, _Unread):
+            self.left_out.append(f"{tensor_name(keys)!r} ({leaf.what})")
+        return leaf
 
     def _extension(self, code: int, data: memoryview) -> Any:
         if code == _EXTRA:
@@ -85,13 +104,10 @@ class _Parser:
         if code == _COMPLEX:
             return complex(*msgspec.msgpack.decode(data, type=tuple[float, float]))
         if code not in (_ARRAY, _SCALAR):
-            raise UnsupportedError(
-                f"{self._file.label!r} has the MessagePack extension {code}, which is not Flax's. "
-                "Load it with the library that wrote it, and pass the state to tensorstore_ckpt.save."
-            )
+            return _Unread(f"the MessagePack extension {code}, which is not Flax's")
         shape, name, values = _ARRAY_BODY.decode(data)
         if name not in DTYPES:
-            raise UnsupportedError(f"{self._file.label!r} has an array of the type {name!r}. Make it a numeric one.")
+            return _Unread(f"an array of the type {name!r}, which we lack")
         dtype = DTYPES[name]
         if len(values) != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"an array's bytes do not fit its shape {shape}")
@@ -124,6 +140,7 @@ def read(file: File, path: str | None) -> ForeignSource:
         if "truncated" in str(error):
             raise cut_short(file.label, "its MessagePack ends early") from None
         raise damaged(file.label, f"it is not valid MessagePack in Flax's layout ({error})") from None
+    warn_of_left_out(file.label, parser.left_out)
     return with_extra_metadata(StateSource("msgpack", file.label, [file], state), parser.extra)
 
 

@@ -21,7 +21,22 @@ from ..format.limits import MAX_AXES, within_limits
 from ..storage.files import File, cut_short
 from .export import Entry, ExportJob
 from .source import ForeignSource, StateSource
-from .unreadable import MOST_STRINGS, listed
+from .unreadable import MOST_STRINGS, RESAVE, listed
+
+_MAGIC = b"\x93NUMPY"
+_RECORDS = b"{'descr': ["
+
+
+class UnreadArrayError(UnsupportedError):
+    """An array is sound, but of a kind that we do not read. The arrays beside it may be."""
+
+    reason = ""
+
+
+def _unread(file: File, what: str, reason: str, remedy: str) -> UnreadArrayError:
+    error = UnreadArrayError(f"{file.label!r} stores {what} {reason}. {remedy}")
+    error.reason = reason
+    return error
 
 
 class _NpyArray(Array):
@@ -46,16 +61,15 @@ class _NpyArray(Array):
 def _read_header(file: File, offset: int, size: int, what: str) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:
     """The header's length, then the shape, whether the order is Fortran's, and the type."""
     start = file.read(offset, min(size, 12)).tobytes()
-    if len(start) >= 8 and start[6:8] not in (b"\1\0", b"\2\0", b"\3\0") and start.startswith(b"\x93NUMPY"):
-        raise UnsupportedError(
-            f"{file.label!r} stores {what} in version {start[6]}.{start[7]} of the .npy format, which is unknown. "
-            "If NumPy loads it, pass the state to tensorstore_ckpt.save."
-        )
+    if len(start) >= 8 and start[6:8] not in (b"\1\0", b"\2\0", b"\3\0") and start.startswith(_MAGIC):
+        raise _unread(file, what, f"in version {start[6]}.{start[7]} of the .npy format, which is unknown", RESAVE)
     old = start[6:7] == b"\x01"
     length = 10 + int.from_bytes(start[8:10], "little") if old else 12 + int.from_bytes(start[8:], "little")
     if length > size:
         raise cut_short(file.label, f"the header of {what} ends early")
     stream = io.BytesIO(file.read(offset, length).data)
+    if stream.getvalue().startswith(_RECORDS, 10 if old else 12):  # NumPy would refuse to parse a long list of fields.
+        raise _unread(file, what, "as records", "Save each field as an array of its own.")
     try:
         np.lib.format.read_magic(stream)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -65,25 +79,21 @@ def _read_header(file: File, offset: int, size: int, what: str) -> tuple[int, tu
     except Exception as error:  # The header is Python source, and its parser raises many types.
         raise damaged(file.label, f"the header of {what} is invalid ({error})") from None
     if not within_limits(shape):
-        raise UnsupportedError(
-            f"{file.label!r} stores {what} with over {MAX_AXES} axes or 2**53 elements. Reshape it with NumPy."
-        )
+        raise _unread(file, what, f"with over {MAX_AXES} axes or 2**53 elements", "Reshape it with NumPy.")
+    if theirs.hasobject:
+        remedy = "If you trust it, load it with numpy.load(allow_pickle=True) and pass it to tensorstore_ckpt.save."
+        raise _unread(file, what, "as a pickle of Python objects, which could run code", remedy)
     return length, shape, fortran, theirs
 
 
 def read_array(file: File, offset: int, size: int, what: str, check: Callable[[], None] | None = None) -> Any:
     """A tensor, or text as plain values."""
     length, shape, fortran, theirs = _read_header(file, offset, size, what)
-    if theirs.hasobject:
-        raise UnsupportedError(
-            f"{file.label!r} stores {what} as a pickle of Python objects, which could run code. If you trust it, "
-            "load it with numpy.load(allow_pickle=True) and pass the state to tensorstore_ckpt.save."
-        )
     nbytes, offset = math.prod(shape) * theirs.itemsize, offset + length
     if length + nbytes > size:
         raise cut_short(file.label, f"{what} has {size - length:,} bytes, but its header promises {nbytes:,}")
     if length + nbytes < size:
-        raise damaged(file.label, f"it has bytes after {what}, as when several arrays are saved to one file")
+        raise damaged(file.label, f"it has bytes after {what}")
     if theirs.kind in "SU" and math.prod(filter(None, shape)) <= MOST_STRINGS:
         if check:
             check()
@@ -93,10 +103,8 @@ def read_array(file: File, offset: int, size: int, what: str, check: Callable[[]
         return np.ndarray(shape, theirs, data, order="F" if fortran else "C").tolist()
     dtype = from_numpy(theirs)
     if dtype is None:
-        raise UnsupportedError(
-            f"{file.label!r} stores {what} with the type {theirs.str}, which we lack. Load it with NumPy, convert it, "
-            "and pass it to tensorstore_ckpt.save. NumPy records bfloat16 and float8 as V2 and V1: .view() those."
-        )
+        remedy = f"{RESAVE} NumPy records bfloat16 and float8 as V2 and V1: .view() those."
+        raise _unread(file, what, f"with the type {theirs.str}, which we lack", remedy)
     stored = FileArray(file, offset, shape[::-1] if fortran else shape, dtype)
     as_it_lies = check is None and not fortran and theirs.isnative
     array = stored if as_it_lies else _NpyArray(stored, theirs, fortran, check or (lambda: None))
@@ -104,11 +112,22 @@ def read_array(file: File, offset: int, size: int, what: str, check: Callable[[]
 
 
 def detects(file: File, head: bytes) -> bool:
-    return head.startswith(b"\x93NUMPY")
+    return head.startswith(_MAGIC)
 
 
 def read(file: File, path: str | None) -> ForeignSource:
-    return StateSource("npy", file.label, [file], read_array(file, 0, file.size, "its array"))
+    """Arrays that were saved one after another to the same file make a list."""
+    arrays: list[Any] = []
+    offset = 0
+    while offset < file.size:
+        what, size = f"its array {len(arrays)}" if arrays else "its array", file.size - offset
+        length, shape, _, theirs = _read_header(file, offset, size, what)
+        own = length + math.prod(shape) * theirs.itemsize
+        if own + len(_MAGIC) <= size and file.read(offset + own, len(_MAGIC)).tobytes() == _MAGIC:
+            size = own
+        arrays.append(read_array(file, offset, size, what))
+        offset += size
+    return StateSource("npy", file.label, [file], arrays if arrays[1:] else arrays[0])
 
 
 def write_array(job: ExportJob, entry: Entry, write: Callable[[Any], object]) -> None:

@@ -11,8 +11,9 @@ from ..errors import damaged
 from ..storage.files import File, FileCursor
 from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
-from .npy import read_array, write_array
+from .npy import UnreadArrayError, read_array, write_array
 from .source import ForeignSource, StateSource
+from .unreadable import warn_of_left_out
 from .zip_files import is_zip, zip_names
 
 # Our extra metadata lies in the archive's comment, where `numpy.load` does not list it, unless it is too long.
@@ -23,7 +24,7 @@ _STEP_BYTES = 1 << 20
 _LONGEST_FIELD = 0xFFFF
 
 
-class _EntryCheck:
+class EntryCheck:
     """ZIP has one checksum for a whole entry."""
 
     def __init__(self, file: File, offset: int, size: int, crc: int, name: str) -> None:
@@ -41,21 +42,35 @@ class _EntryCheck:
 
 
 def detects(file: File, head: bytes) -> bool:
-    return is_zip(head) and all(name.endswith((".npy", "/")) or name == _EXTRA_ENTRY for name in zip_names(file))
+    if not is_zip(head):
+        return False
+    names = [name for name in zip_names(file) if not name.endswith("/") and name != _EXTRA_ENTRY]
+    return not names or any(name.endswith(".npy") for name in names)
 
 
 def read(file: File, path: str | None) -> ForeignSource:
     directory, archive, state = ZipDirectory(file), zipfile.ZipFile(FileCursor(file)), {}
     extra = archive.comment.removeprefix(_COMMENT_START) if archive.comment.startswith(_COMMENT_START) else None
+    left_out, refusals = [], []
     for entry in (entry for entry in archive.infolist() if not entry.is_dir()):
         holder, offset = directory.locate(entry.filename)
-        check = _EntryCheck(holder, offset, entry.file_size, entry.CRC, entry.filename)
+        check = EntryCheck(holder, offset, entry.file_size, entry.CRC, entry.filename)
         name = entry.filename.removesuffix(".npy")
         if entry.filename == _EXTRA_ENTRY:
             check()
             extra = holder.read(offset, entry.file_size).tobytes()
+        elif name == entry.filename:
+            left_out.append(f"{name!r} (no array)")
         else:
-            state[name] = read_array(holder, offset, entry.file_size, repr(name), check)
+            try:
+                state[name] = read_array(holder, offset, entry.file_size, repr(name), check)
+            except UnreadArrayError as error:
+                check()  # Damage may be the cause.
+                left_out.append(f"{name!r} (stored {error.reason})")
+                refusals.append(error)
+    if refusals and not state:
+        raise refusals[0]
+    warn_of_left_out(file.label, left_out)
     return with_extra_metadata(StateSource("npz", file.label, [file], state), extra)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from typing import Any
+
+import numpy as np
 
 from ..arrays.encodings import packed_bytes
 from ..arrays.tensor_data import TensorData
-from ..errors import CheckpointError, CheckpointWarning, CorruptError, MissingFileError, UnsupportedError, damaged
+from ..errors import CheckpointError, CorruptError, MissingFileError, UnsupportedError, damaged
 from ..format.dtypes import DType, from_numpy
 from ..storage.files import File, cut_short
 from ..storage.local.commit import remove_quietly
@@ -19,7 +20,7 @@ from .export import A_TENSOR, ExportJob
 from .extra_metadata import EXTRA_KEY, with_extra_metadata
 from .model_files import check_inside
 from .source import ForeignSource, StateSource, tensor_in_file
-from .unreadable import library, listed
+from .unreadable import library, listed, warn_of_left_out
 
 # The tags that can follow ir_version, which is a model's first field.
 _SECOND_TAGS = b"\x12\x1a\x22\x28\x32\x3a\x42"
@@ -43,7 +44,7 @@ class _ExternalData:
     def tensor(self, proto: Any, dtype: DType) -> TensorData:
         fields, shape = {entry.key: entry.value for entry in proto.external_data}, tuple(proto.dims)
         offset, nbytes = int(fields.get("offset") or 0), packed_bytes(shape, dtype.bits)
-        if offset < 0 or int(fields.get("length") or nbytes) != nbytes or dtype.bits == 6:
+        if offset < 0 or int(fields.get("length") or nbytes) != nbytes:
             raise ValueError("its external data does not fit its shape and type")
         name = fields.get("location", "")
         if name not in self.files:
@@ -85,16 +86,33 @@ def _parse(onnx: Any, file: File) -> Any:
     return model
 
 
-def _value(onnx: Any, proto: Any, external: _ExternalData, label: str) -> Any:
-    outside = proto.data_location == onnx.TensorProto.EXTERNAL
-    if proto.data_type == onnx.TensorProto.STRING and not outside:
-        return onnx.numpy_helper.to_array(proto).tolist()
+def _dtype(onnx: Any, proto: Any) -> DType | None:
     known = proto.data_type in onnx.helper.get_all_tensor_dtypes()
-    dtype = from_numpy(onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)) if known else None
-    if dtype is None:
-        raise UnsupportedError(f"{label!r} has {proto.name!r} of the unknown type {proto.data_type}. Upgrade onnx.")
+    return from_numpy(onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)) if known else None
+
+
+def _why_unread(onnx: Any, proto: Any) -> str | None:
+    outside, dtype = proto.data_location == onnx.TensorProto.EXTERNAL, _dtype(onnx, proto)
+    if proto.HasField("segment"):
+        return "only a segment of a tensor"
+    if dtype is None and (outside or proto.data_type != onnx.TensorProto.STRING):
+        return f"of the unknown type {proto.data_type}: upgrade onnx"
+    return "external data of 6 bits" if outside and dtype and dtype.bits == 6 else None
+
+
+def _text(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _value(onnx: Any, proto: Any, external: _ExternalData) -> Any:
     if min(proto.dims, default=0) < 0:
         raise ValueError("it has a negative length")
+    if (dtype := _dtype(onnx, proto)) is None:
+        return np.array(list(map(_text, proto.string_data)), object).reshape(tuple(proto.dims)).tolist()
+    outside = proto.data_location == onnx.TensorProto.EXTERNAL
     return external.tensor(proto, dtype) if outside else onnx.numpy_helper.to_array(proto)
 
 
@@ -109,18 +127,22 @@ def _inner_initializers(graph: Any) -> list[str]:
 def read(file: File, path: str | None) -> ForeignSource:
     label, onnx = file.label, library("onnx", file.label)
     model, external, state = _parse(onnx, file), _ExternalData(file), {}
+    left_out = []
     for proto in model.graph.initializer:
+        if reason := _why_unread(onnx, proto):
+            left_out.append(f"{proto.name!r} ({reason})")
+            continue
         if proto.name in state:
             raise damaged(label, f"two of its initializers are named {proto.name!r}")
         try:
-            state[proto.name] = _value(onnx, proto, external, label)
+            state[proto.name] = _value(onnx, proto, external)
         except CheckpointError:
             raise
         except (ValueError, TypeError, OverflowError) as error:
             raise damaged(label, f"its initializer {proto.name!r} is invalid ({error})") from None
-    if left_out := _inner_initializers(model.graph):
-        message = f"{label!r} is read without its sparse initializers and those of subgraphs: {listed(left_out)}."
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    if inner := _inner_initializers(model.graph):
+        left_out.append(f"its sparse initializers and those of subgraphs: {listed(inner)}")
+    warn_of_left_out(label, left_out)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     extra = metadata.pop(EXTRA_KEY, None)
     return with_extra_metadata(StateSource("onnx", label, [file, *external.files.values()], state, metadata), extra)

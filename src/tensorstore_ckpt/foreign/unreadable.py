@@ -14,7 +14,7 @@ MOST_STRINGS = 1_000_000
 LFS_POINTER = b"version https://git-lfs"
 _MOST_NAMED = 20
 
-_RESAVE = "Load it with its own library and pass the state to tensorstore_ckpt.save."
+RESAVE = "Load it with its own library and pass the state to tensorstore_ckpt.save."
 _DOWNLOAD = "Check the address and your access to it, and download it again."
 _SIGNATURES = (
     (LFS_POINTER, "a Git LFS pointer, not the data", "Run `git lfs pull`."),
@@ -32,7 +32,7 @@ _SIGNATURES = (
     (
         (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
         "a pickle, which could run code and is not from torch.save",
-        f"If you trust it: {_RESAVE}",
+        f"If you trust it: {RESAVE}",
     ),
     ((b"//", b"/*", b"```"), "text that starts with a comment or a code fence", "If it is JSON, remove that."),
     ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "a compressed file", "Decompress it first."),

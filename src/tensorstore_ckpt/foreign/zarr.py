@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Collection
 from functools import partial
@@ -21,8 +22,9 @@ from ..storage.local.files import files_under
 from .groups import GroupSource
 from .left_out import in_zarr, set_folder
 from .unreadable import unreadable
+from .zarr_documents import NODE_NAMES, ZarrDocuments
 
-_ROOT_NAMES = ("zarr.json", ".zgroup", ".zarray")
+_ARRAY_FIELDS = {2: ("shape", "dtype", "chunks"), 3: ("shape", "data_type", "chunk_grid", "codecs")}
 _CODEC_FIELDS = ("codecs", "compressor", "filters")
 
 
@@ -30,7 +32,7 @@ def detects(file: File, head: bytes) -> bool:
     if not head.startswith(LOCAL_SIGNATURE):
         return False
     directory = ZipDirectory(file)
-    return any(name in directory for name in _ROOT_NAMES)
+    return any(name in directory for name in NODE_NAMES)
 
 
 def read(file: File, path: str | None) -> GroupSource:
@@ -41,7 +43,7 @@ def read(file: File, path: str | None) -> GroupSource:
 
 
 def detects_folder(names: Collection[str]) -> bool:
-    return any(name in names for name in _ROOT_NAMES)
+    return any(name in names for name in NODE_NAMES)
 
 
 def read_folder(path: str) -> GroupSource:
@@ -60,7 +62,7 @@ def _zarr_errors(label: str) -> contextlib.AbstractContextManager[None]:
     def restate(error: Exception) -> CheckpointError:
         if isinstance(error, OSError) and error.errno:
             return storage_error(error, f"read {label!r}")
-        return damaged(label, f"zarr-python cannot read it, or lacks one of its types or codecs ({error!r})")
+        return damaged(label, f"zarr-python cannot read it ({error!r})")
 
     return restating(restate)
 
@@ -119,18 +121,13 @@ class _ZarrSource(GroupSource):
             raise UnsupportedError(
                 f"{label!r} is Zarr that we did not write, which is read only from a disk. Download it."
             )
-        import zarr
-
         super().__init__(label)
         self._path = os.path.realpath(path)
         self.version = store_for(path).version(path) or tuple(store_for(path).listing(path).items())
         with _zarr_errors(label):
             self._store = _ZarrStore(label, self._path)
             try:
-                root = zarr.open(self._store.opened, mode="r")
-                if "manifest" in _our_attribute(root):
-                    raise lost_manifest(label)
-                self._root = self._node(root, "")
+                self._root = self._node(ZarrDocuments(self._path), "")
             except BaseException:
                 self.close()
                 raise
@@ -138,22 +135,37 @@ class _ZarrSource(GroupSource):
             set_folder(self, self._path, in_zarr(self._store.array_paths))
         self._warn_of_left_out()
 
-    def _node(self, node: Any, name: str) -> Any:
+    def _node(self, documents: ZarrDocuments, name: str) -> Any:
         import zarr
 
+        version, document = documents.document(name)
+        if "pickle" in repr([document.get(key) for key in _CODEC_FIELDS]).lower():  # zarr-python may not refuse it.
+            return self._leave_out(name, "that is stored as a pickle, which could run code")
+        is_array = document.get("node_type") == "array"
+        if lacking := [key for key in (_ARRAY_FIELDS[version] if is_array else ("node_type",)) if key not in document]:
+            raise damaged(self.label, f"the metadata of {name!r} lacks {lacking[0]!r}")
+        try:
+            if is_array:
+                node = zarr.open_array(self._store.opened, path=name, mode="r", zarr_format=version)
+            else:
+                node = zarr.open_group(
+                    self._store.opened, path=name, mode="r", zarr_format=version, use_consolidated=False
+                )
+        except json.JSONDecodeError:
+            raise
+        except (ValueError, TypeError, LookupError, NotImplementedError) as error:
+            return self._leave_out(name, f"with a type, codec or layout that zarr-python lacks: {str(error)[:120]}")
+        if not name and "manifest" in _our_attribute(node):
+            raise lost_manifest(self.label)
         self._add_attributes(name, dict(node.attrs))
-        if isinstance(node, zarr.Group):
-            members = sorted(node.members(), key=lambda member: member[0])
-            branch = {key: self._node(child, f"{name}/{key}" if name else key) for key, child in members}
-            return {key: child for key, child in branch.items() if child is not None}
-        coding = {key: value for key, value in node.metadata.to_dict().items() if key in _CODEC_FIELDS}
-        if "pickle" in repr(coding).lower():  # Not every release of zarr-python refuses it by itself.
-            raise UnsupportedError(
-                f"{self.label!r} stores {name!r} as a pickle, which could run code. Remove that array."
-            )
-        return self._leaf(
-            name, node, node.chunks, _our_attribute(node).get("dtype"), (id(self), name), self._store.reader(name, node)
-        )
+        if is_array:
+            read = self._store.reader(name, node)
+            return self._leaf(name, node, node.chunks, _our_attribute(node).get("dtype"), (id(self), name), read)
+        keys, start = documents.members(name), f"{name}/" if name else ""
+        for key in sorted(documents.consolidated(name, document) - set(keys)):
+            self._leave_out(start + key, "which only the consolidated metadata lists")
+        branch = {key: self._node(documents, start + key) for key in keys}
+        return {key: child for key, child in branch.items() if child is not None}
 
     def paths(self) -> set[str]:
         return {self._path}
