@@ -19,8 +19,8 @@ from ..frameworks.numpy_arrays import dense_tensor
 from ..storage import addresses
 from ..storage.files import File
 from ..storage.text import is_json_object, json_field, read_json_object
+from . import keras, safetensors, torch
 from . import model_files as model_index
-from . import safetensors, torch
 from .export import Entry, ExportJob
 from .extra_metadata import EXTRA_KEY, TensorExtra, check_version, version_for
 from .source import ForeignSource, StateSource
@@ -88,6 +88,8 @@ def read(file: File, path: str | None) -> ForeignSource:
         )
     if path is None:
         raise UnsupportedError(f"{label!r} is an index, whose shards lie beside it. Open it by its path.")
+    if keras.is_index(document):
+        return keras.read_index(file, path, document)
     weight_map = model_index.weight_map_of(document, label)
     shards = model_index.open_model_shards(label, addresses.store_for(path).split(path)[0], weight_map)
     file.close()
