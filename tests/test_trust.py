@@ -110,7 +110,7 @@ def test_concurrency(campaign):
 
 def test_limits(campaign):
     totals = campaign("limits")
-    assert (totals["reads refused"], totals["saves at the limit"], totals["saves refused"]) == (78, 21, 21)
+    assert (totals["reads refused"], totals["saves at the limit"], totals["saves refused"]) == (130, 21, 21)
 
 
 def test_more_entries_than_zip_can_count(campaign):

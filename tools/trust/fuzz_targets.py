@@ -8,7 +8,10 @@ import json
 import re
 import shutil
 import struct
+import subprocess
 import sys
+import warnings
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,10 +24,13 @@ from tensorstore_ckpt.containers.locator import LOCATOR_BYTES
 from tensorstore_ckpt.errors import MissingFileError
 from tensorstore_ckpt.format.index import INDEX_NAME
 from tensorstore_ckpt.reading import opener
+from tensorstore_ckpt.reading.checkpoint import opened
+from tensorstore_ckpt.reading.views import narrowed
 
 from .forging import CONFORMANCE_FILES, Forge, overwrite, sealed, text_of, unsealed
 from .fuzz_codecs import encoder, frame, residuals, sparse_residuals
 from .fuzz_input import Target, Variant
+from .hostile_pickles import archive_of
 from .states import bits, load_in_batches
 from .tally import Fault, require
 
@@ -154,7 +160,38 @@ def index(folder: Path) -> Target:
     return Target(variants, True)
 
 
+def torch_file(folder: Path) -> Target:
+    """Whole files in each layout, and the pickle of an archive whose other entries stay as they are."""
+    (folder := folder / "torch").mkdir(exist_ok=True)
+    subprocess.run([sys.executable, "-m", f"{__package__}.torch_specimens", folder], check=True)
+
+    def with_pickle(entries: dict[str, bytes], name: str, data: bytes) -> bool:
+        return _read_torch(archive_of(entries | {name: data}))
+
+    variants = [Variant(path.read_bytes(), _read_torch) for path in sorted(folder.glob("[0o]*"))]
+    variants += [Variant((folder / "2.stream").read_bytes(), _read_torch)]
+    for path in sorted(folder.glob("*.zip")):
+        with zipfile.ZipFile(path) as archive:
+            entries = {name: archive.read(name) for name in archive.namelist()}
+        name = f"{path.stem}/data.pkl"
+        variants.append(Variant(entries[name], partial(with_pickle, entries, name)))
+    return Target(variants)
+
+
+def _read_torch(file: bytes) -> bool:
+    with warnings.catch_warnings(action="ignore", category=tc.CheckpointWarning):
+        if read_everything(file):
+            return True
+        try:
+            with opened(file) as source:  # What is left without the unknown objects must be as sound.
+                rest = tc.Checkpoint(narrowed(source, None, skip_unknown=True), "numpy", owner=False)
+                return source.is_partial and read_everything(rest)
+        except tc.CheckpointError as error:
+            require(not isinstance(error, MemoryError), "it ran out of memory")
+            return False
+
+
 TARGETS = {
     target.__name__: target
-    for target in (locator, manifest, tree, table, index, frame, encoder, residuals, sparse_residuals)
+    for target in (locator, manifest, tree, table, index, frame, encoder, residuals, sparse_residuals, torch_file)
 }

@@ -18,6 +18,7 @@ from tensorstore_ckpt.format import limits, manifest
 
 from .children import Child
 from .hostile import HOSTILE, a_vast_sparse_shape, chain
+from .hostile_pickles import HOSTILE_PICKLES
 from .states import SUFFIXES, bits, state
 from .tally import Effort, Fault, Tally, require
 
@@ -27,7 +28,7 @@ _MEMORY = 256 << 20
 
 def run(folder: Path, effort: Effort) -> Tally:
     tally = Tally()
-    for make in HOSTILE:
+    for make in (*HOSTILE, *HOSTILE_PICKLES):
         with tally.trial(make.__name__.replace("_", " ")):
             tally.count(make.__name__.replace("_", " "), "reads refused", refusals(make, folder))
     for name, (at_limit, past_it) in _SAVES.items():

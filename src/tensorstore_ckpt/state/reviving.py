@@ -47,11 +47,15 @@ def _has_form(tensor: Any, live: Composite, saved: Composite) -> bool:
     """Read from a pickle without its class, a subclass's tensor has all its `fields`, as values with no classes."""
     if "fields" not in saved.context:
         return form_of(live) == form_of(saved)
-    fields = {name: value for name, value in getattr(tensor, "__dict__", {}).items() if name not in live.parts}
-    try:
+
+    def form(record: Composite, fields: Any) -> str:
+        # Marks such as `_is_param` say how a tensor is used, and not what its parts mean.
+        fields = {name: v for name, v in children(fields) or () if name not in live.parts and str(name)[:4] != "_is_"}
         fields = map_tree(lambda _, leaf: leaf.value if isinstance(leaf, enum.Enum) else leaf, fields)
-        context = {"class": live.label, "dtype": live.context.get("dtype"), "fields": fields}
-        return form_of(dataclasses.replace(live, context=context)) == form_of(saved)
+        return form_of(dataclasses.replace(record, context={"dtype": record.context.get("dtype"), "fields": fields}))
+
+    try:
+        return form(live, getattr(tensor, "__dict__", {})) == form(saved, saved.context["fields"])
     except (UnsupportedError, RecursionError):  # It has a field that no file could have given.
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,14 +28,23 @@ _FIXED_SIZE = frozenset({float, bool, type(None)})
 _LONGEST_KEY_BITS = 8192
 
 
+class _Built(NamedTuple):
+    # Held, so that no other node gets its id.
+    node: Any
+    value: Any
+    cost: int
+    # The tensors and unknown objects in it.
+    named_leaves: int
+    height: int
+
+
 class Builder:
     def __init__(self, label: str, pickle_bytes: int, find_outside: Callable[[Any], Any]) -> None:
         """`find_outside` gives what a persistent id stands for: a storage, or a tensor."""
         self.label, self._find_outside = label, find_outside
         self._left = _ALLOWANCE + _ALLOWANCE_PER_BYTE * pickle_bytes
-        self._depth = self._named_leaves = 0
-        # One object gives one tensor, which is how those with no storage are tied.
-        self._tensors: dict[Call, Any] = {}
+        self._depth = self._deepest = self._named_leaves = 0
+        self._built: dict[int, _Built] = {}
 
     @cached_property
     def allowed_classes(self) -> dict[str, Any]:
@@ -67,23 +76,35 @@ class Builder:
         elif kind is str or kind is bytes:
             self.spend(1 + len(node) // 4)
         else:
-            self.spend(_BRANCH_COST)
-            self._depth += 1
+            return self._once(node)
+        return node
+
+    def _once(self, node: Any) -> Any:
+        """One object gives one value, which ties the tensors that have no storage. But each use of it is paid for."""
+        if (built := self._built.get(id(node))) is None:
+            left, leaves, deepest = self._left, self._named_leaves, self._deepest
+            self._depth = self._deepest = self._depth + 1
             try:
                 if self._depth > _DEEPEST:
                     raise RecursionError
-                return kind(map(self.build, node)) if kind is list or kind is tuple else self._object(node)
+                value = self._value(node)
             finally:
                 self._depth -= 1
-        return node
+            height, self._deepest = self._deepest - self._depth, max(deepest, self._deepest)
+            self._built[id(node)] = _Built(node, value, left - self._left, self._named_leaves - leaves, height)
+            return value
+        self.spend(built.cost)
+        self._named_leaves += built.named_leaves
+        self._deepest = max(self._deepest, self._depth + built.height)
+        if self._depth + built.height > _DEEPEST:
+            raise RecursionError
+        return built.value
 
-    def _object(self, node: Any) -> Any:
-        if (name := name_of(node)) is not None:
-            value = self._named(name)
-        elif (value := self._tensors.get(node)) is None:
-            value = self._called(unwrapped(node))
-            if type(value) in (TensorData, np.ndarray):
-                self._tensors[node] = value
+    def _value(self, node: Any) -> Any:
+        self.spend(_BRANCH_COST)
+        if (kind := type(node)) is list or kind is tuple:
+            return kind(map(self.build, node))
+        value = self._called(unwrapped(node)) if (name := name_of(node)) is None else self._named(name)
         if type(value) in (TensorData, np.ndarray, Unknown):
             self.spend(_TENSOR_COST)
             self._named_leaves += 1

@@ -114,7 +114,7 @@ def _set(kind: type) -> Maker:
 
 
 def _deque(builder: Builder, call: Call) -> deque[Any]:
-    given, longest = (*call.arguments, *((), None)[len(call.arguments) :])
+    given, longest = call.arguments + ((), None)[len(call.arguments) :]
     return deque(map(builder.build, [*typed(given, list, tuple), *call.items]), typed(longest, int, type(None)))
 
 

@@ -161,7 +161,7 @@ def _script_object(builder: Builder, call: Call) -> Composite:
     """The weights of one layer of a dynamically quantized LSTM or GRU."""
     match call.state:
         case ("quantized_dynamic" | "quantized_fp16", _, _, list(settings), [Call() as first, Call() as second]), _:
-            parts = {}
+            parts: dict[str, Any] = {}
             for side, linear in (("ih", first), ("hh", second)):
                 weight, bias = typed(typed(unwrapped(linear).state, tuple)[0], tuple)
                 parts |= {f"weight_{side}": _tensor(builder, weight), f"bias_{side}": _dense(builder, bias)}

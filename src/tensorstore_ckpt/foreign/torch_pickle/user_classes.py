@@ -38,7 +38,7 @@ _PARTIAL_TENSORS = ("torch.distributed.", "torch.nested.")
 
 def allowed_classes() -> dict[str, Any]:
     """A program that has not imported torch has allowed none."""
-    allowed = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
+    allowed: list[Any] = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
     pairs = [entry if type(entry) is tuple else (entry, None) for entry in allowed]
     return {name or f"{kind.__module__}.{kind.__qualname__}": kind for kind, name in pairs if isinstance(kind, type)}
 
