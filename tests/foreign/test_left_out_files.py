@@ -1,6 +1,7 @@
 """Converting a folder names all that the copy lacks."""
 
-import shutil
+import os
+import warnings
 
 import huggingface_hub
 import numpy as np
@@ -9,7 +10,7 @@ import zarr
 
 import tensorstore_ckpt as tc
 from support import hub_weights, weights
-from support.killed_trainer import make_trainer
+from support.folders import carried
 from tools.simulated_ranks import save
 
 STATE = {"model": {"a": weights(900), "b": weights(90)}, "step": 7}
@@ -23,27 +24,44 @@ def named(source, target, **options):
     return str(warning.message).removeprefix("The copy leaves out '").partition("' of ")[0].split("', '")
 
 
-def test_a_checkpoint_of_the_stock_trainer(tmp_path):
-    make_trainer(tmp_path, stock=True, max_steps=1).train()
-    folder, target = tmp_path / "checkpoint-1", tmp_path / "x.tsckpt"
+def test_what_only_lies_in_a_models_folder(tmp_path):
+    _model_shards(folder := tmp_path / "model")
+    (tmp_path / "secret").write_text("key")
+    (folder / "notes.txt").symlink_to(tmp_path / "secret")
+    (folder / "elsewhere").symlink_to(tmp_path)
+    (folder / "dangling").symlink_to(tmp_path / "gone")
+    os.mkfifo(folder / "pipe")
+    for name in (".git/config", ".cache/huggingface/x", "checkpoint-5/optimizer.pt", "old.tsckpt", "a\\b", "kept.txt"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
     with pytest.raises(tc.CheckpointWarning):  # As an error, it comes in time.
-        tc.convert(folder, target)
+        tc.convert(folder, target := tmp_path / "x.tsckpt")
     assert not target.exists()
-    expected = ["optimizer.pt", "rng_state.pth", "scheduler.pt", "trainer_state.json", "training_args.bin"]
+    expected = [
+        ".cache/",
+        ".git/",
+        "a\\\\b",
+        "checkpoint-5/",
+        "dangling",
+        "elsewhere/",
+        "notes.txt",
+        "old.tsckpt",
+        "pipe",
+    ]
     assert named(folder, target) == expected
-    assert named(tc.open(folder, prefix="transformer"), target) == expected
-    assert "config.json" in named(folder, target, metadata={"tensorstore_ckpt.files": None})
-    tc.convert(folder / "model.safetensors", target)
+    tc.convert(target, tmp_path / "out", format="folder")
+    assert [name for name in os.listdir(tmp_path / "out") if not name.startswith("model")] == ["kept.txt"]
 
 
 def test_a_model_on_the_hub_and_its_download(tmp_path):
-    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    repo, target = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "x.tsckpt"
     hub_weights(repo)
     downloaded = huggingface_hub.snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"])
-    for source in (f"hf://{repo}", downloaded, shutil.copytree(downloaded, tmp_path / "copy")):
-        names = set(named(source, tmp_path / "x.tsckpt", select="pooler.*"))
-        assert {"modules.json", "1_Pooling/"} <= names
-        assert not {"model.safetensors", "config.json", "tokenizer.json"} & names
+    for source in (f"hf://{repo}", downloaded):
+        with warnings.catch_warnings(record=True, action="always") as caught:  # Of other copies of the weights.
+            tc.convert(source, target, select="pooler.*")
+        assert not [warning for warning in caught if "json" in str(warning.message)]
+        assert {"modules.json", "1_Pooling/config.json", "tokenizer.json"} <= carried(target).keys()
 
 
 def _plain_zarr(folder):
@@ -58,7 +76,6 @@ FOLDERS = {
     "ours": lambda folder: tc.save(STATE, folder, container="directory"),
     "sharded": lambda folder: save([STATE, STATE], folder),
     "plain zarr": _plain_zarr,
-    "model shards": _model_shards,
 }
 
 
@@ -85,7 +102,8 @@ def test_a_folder_in_a_bucket(s3, tmp_path):
     tc.convert(f"{s3.url}/x.zarr", tmp_path / "x.tsckpt")
     for name in ("model.safetensors", "ema/model.safetensors"):
         tc.convert(tc.dumps(STATE["model"]), f"{s3.url}/model/{name}")
-    assert named(f"{s3.url}/model", tmp_path / "x.tsckpt") == ["ema/"]
+    tc.convert(f"{s3.url}/model", tmp_path / "x.tsckpt")
+    assert list(carried(tmp_path / "x.tsckpt")) == ["ema/model.safetensors"]
 
 
 def test_a_folder_on_a_web_server(web, tmp_path):

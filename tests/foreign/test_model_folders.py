@@ -40,10 +40,7 @@ def index(model, tmp_path, format):
 
 def test_config_and_tokenizer_files_travel_with_the_weights(model, path, format):
     assert tc.open(model).metadata == {"format": "pt"}
-    for name in ("modeling_x.py", "training_args.bin", "README.md"):
-        (model / name).touch()
-    with pytest.warns(tc.CheckpointWarning, match="leaves out 'README.md', 'modeling_x.py', 'training_args.bin' of"):
-        tc.convert(model, path, metadata={"format": "pt"})
+    tc.convert(model, path, metadata={"format": "pt"})
     assert {name: zlib.decompress(data) for name, data in tc.open(path).metadata[KEY].items()} == FILES
     out = path.with_name("out")
     report = tc.convert(path, f"{out}/", format=format)
@@ -112,16 +109,18 @@ def test_an_index_as_windows_saves_it(index, encoding):
     assert_same(tc.load(index.rename(index.with_name("any name")), "numpy"), STATE)
 
 
-def test_an_index_may_have_other_keys(index):
-    index.write_text(index.read_text().replace("metadata", "meta"))
+@pytest.mark.parametrize("key", ["meta", "meta_data", "_metadata", "weight_maps"])
+def test_an_index_may_have_other_keys(index, key):
+    index.write_text(index.read_text().replace("metadata", key))
     assert_same(tc.load(index, "numpy"), STATE)
+    tc.convert(index.parent, again := index.parent.with_name("again"), format="folder")
+    assert (again / index.name).read_text() == index.read_text()
 
 
 def test_a_broken_index_or_shard_is_named(index):
     text, target = index.read_text(), index.parent.with_name("x.tsckpt")
     for broken, message in (
         (text.replace("weight_map", "weightmap"), "unknown key 'weightmap'. Did you mean 'weight_map'"),
-        (text.replace("metadata", "meta_data"), "Did you mean 'metadata'"),
         (text.replace('"b"', '"bb"'), "puts 'bb' in .* lacks it. Did you mean 'b'"),
         (text.replace('"b": "', '"b": "../'), "outside its folder"),
         (text[:80], "cut short"),

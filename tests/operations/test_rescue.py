@@ -29,7 +29,7 @@ def test_a_part_is_warned_of_under_its_own_names_only(path, tmp_path):
     damage_chunk(path, "only/b")
     tc.convert(path, tmp_path / "copy", prefix="list", skip_damaged=True)
     assert_same(tc.load(tmp_path / "copy"), STATE["list"])
-    with pytest.warns(tc.CheckpointWarning, match=r"tensors \['b'\]"):
+    with pytest.warns(tc.CheckpointWarning, match="no tensor at all"), pytest.warns(match=r"tensors \['b'\]"):
         tc.convert(path, tmp_path / "copy", prefix="only", skip_damaged=True)
     with pytest.raises(tc.CorruptError, match="Nothing can be rescued"):
         tc.convert(path, tmp_path / "copy", prefix="only/b", skip_damaged=True)

@@ -47,7 +47,7 @@ def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.argument("source")
 @click.argument("target")
-@click.option("--format", help=f"One of {', '.join(WRITTEN)}, whatever the suffix.")
+@click.option("--format", help=f"One of {', '.join(WRITTEN)}, whatever the suffix; or folder, for a model's as it was.")
 @click.option("--max-shard-size", metavar="SIZE", help="Split a safetensors or torch folder into shards, such as 5GB.")
 @click.option("--codec", default="auto", help=f"One of {', '.join(CODEC_NAMES)}. 'none' can be mapped.")
 @click.option("--level", type=int, help="The codec's level.")
@@ -55,11 +55,15 @@ def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--container", help=f"One of {', '.join(CONTAINERS)}, whatever the suffix.")
 @click.option("--base", metavar="PATH", help="Write a delta against this checkpoint.")
 @click.option("--source-base", metavar="PATH", help="The base of a source that is a delta, if it has moved.")
+@click.option("--variant", help="The weights to take from a model's folder, such as fp16.")
 @options.prefix
 @options.select
-@click.option("--drop", multiple=True, metavar="PATTERN", help="Leave out what matches, such as optimizer. Repeatable.")
+@click.option("--drop", multiple=True, metavar="PATTERN", help="Leave out the tensors or files that match. Repeatable.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Such as 'module.*=*'. Repeatable.")
 @click.option("--skip-damaged", is_flag=True, help="Rescue the whole tensors, and name those that are left out.")
+@click.option(
+    "--skip-unknown", is_flag=True, help="Leave out a torch file's objects of unknown classes, and name them."
+)
 @click.option("--lora", metavar="PATH", help="Merge this PEFT adapter, or step or run of one, into the source.")
 @_rule_options
 @options.threads
@@ -75,11 +79,13 @@ def convert(
     container: str | None,
     base: str | None,
     source_base: str | None,
+    variant: str | None,
     prefix: str | None,
     select: tuple[str, ...],
     drop: tuple[str, ...],
     rename: tuple[str, ...],
     skip_damaged: bool,
+    skip_unknown: bool,
     lora: str | None,
     threads: int | None,
     as_json: bool,
@@ -87,7 +93,10 @@ def convert(
 ) -> None:
     """Copy a checkpoint or a model into our format, out of it, or between two others."""
     chosen = _rules_from(**rule_flags)
-    with open(source, base=source_base) as opened, merge_lora(opened, lora) if lora else opened as checkpoint:
+    with (
+        open(source, base=source_base, variant=variant) as opened,
+        merge_lora(opened, lora) if lora else opened as checkpoint,
+    ):
         report = converting.convert(
             checkpoint,
             target,
@@ -98,6 +107,7 @@ def convert(
             drop=drop or None,
             rename=_parse_renames(rename) or None,
             skip_damaged=skip_damaged,
+            skip_unknown=skip_unknown,
             codec=codec,
             level=level,
             chunk_size=None if chunk_size is None else _parse_size(chunk_size),

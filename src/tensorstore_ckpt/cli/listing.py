@@ -32,7 +32,7 @@ _FORMATS = {
 def info(path: str, base: str | None, as_json: bool) -> None:
     """Summarise a checkpoint.
 
-    Its id, parameter count, sizes, chain of bases and metadata."""
+    Its id, parameter count, sizes, chain of bases, files and metadata."""
     with opened(path, base, require_base=False) as source:
         summary = checkpoint_summary(source)
     if as_json:
@@ -56,6 +56,8 @@ def info(path: str, base: str | None, as_json: bool) -> None:
     for number, link in enumerate(summary.get("chain", ())):
         found = f"{link['path']} (id {link['id']})" if link["id"] else link["path"]
         rows.append(("its base" if number else "base", f"UNUSABLE: {link['error']}" if link["error"] else found))
+    for number, (name, nbytes) in enumerate(summary.get("files", {}).items()):
+        rows.append(("" if number else "files", f"{show_name(name)} ({size(nbytes)})"))
     for number, (key, value) in enumerate(plain(summary["metadata"]).items()):
         text = f"{key} = {json.dumps(value, ensure_ascii=False)}"
         rows.append(("" if number else "metadata", text[:_LONGEST_VALUE] + " ..." * (len(text) > _LONGEST_VALUE)))

@@ -12,6 +12,7 @@ from ..arrays.array import Array, MemoryArray
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
+from ..foreign.folder_source import FolderSource
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..state.matching import NameMatcher
@@ -34,6 +35,8 @@ class Base:
         self._examples: dict[str, str] = {}
         self._check_chain(target)
         hint, self._why_no_hint = hint_for(self._whole.address, target)
+        if isinstance(self._whole, FolderSource) and self._whole.variant:
+            hint, self._why_no_hint = None, "a path cannot say which variant it is"
         self.reference = BaseReference(self._whole.id, hint)
 
     def _check_chain(self, target: str | None) -> None:

@@ -20,6 +20,7 @@ from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointWarning, UnsupportedError
 from ..format.dtypes import DType, NDArray, as_bytes
 from ..format.encodings import RandomKey, SparseCoo
+from ..format.folder import Weights
 from ..format.grid import Shape, row_grid
 from ..format.tree import TensorRef, leaves, location, replace_refs, tensor_name, tensor_refs
 from ..format.tree_json import TreeEncoder, encode_metadata, encoded
@@ -30,6 +31,8 @@ from ..storage import addresses
 from ..storage.local.commit import TemporaryFile
 from ..storage.outputs import Output
 from .extra_metadata import EXTRA_KEY, VERSION, ExtraMetadata, TensorExtra
+from .folder import Content
+from .gguf_blocks import block_type
 from .unreadable import listed
 
 # Any tensor, in a tree of which only the form matters.
@@ -43,6 +46,8 @@ class Entry(NamedTuple):
     dtype: DType
     # The index of the first entry that is the same tensor, if that is another one.
     tied_to: int | None
+    # The model shard that it goes back into.
+    shard: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -74,15 +79,25 @@ class ExportJob:
         format: str,
         path: str,
         metadata: Mapping[Any, Any],
-        model_files: dict[str, bytes],
         workers: Workers,
         progress: Progress,
         read_whole: Callable[[Iterable[tuple[str, Recipe]]], dict[str, Any]],
     ) -> None:
-        self.format, self.path, self.metadata, self.model_files = format, path, dict(metadata), model_files
+        self.format, self.path, self.metadata = format, path, dict(metadata)
+        # Where it is written, if that is not where it will end up.
+        self.place = path
         self.workers, self.progress, self.read_whole = workers, progress, read_whole
         # Whether it has all of the source's tensors under their own names, and the source's own config.
         self.is_whole_copy = False
+        # The rest is for a model's folder. These are the configs beside the weights.
+        self.model_files: dict[str, bytes] = {}
+        # How the weights lay, if they are to lie so again, and whether their names, types and shapes are the same.
+        self.former: Weights | None = None
+        self.is_intact = False
+        # What writes each file of weights, given its path; their index; and the names of weights that they replace.
+        self.planned: dict[str, Callable[[str], None]] = {}
+        self.index: tuple[str, Content] | None = None
+        self.replaces: list[str] = []
         self.write_id = os.urandom(16).hex()
         tree = source.tree()
         tensors = [(tensor_name(keys), source.tensor(ref.index)) for keys, ref in tensor_refs(tree)]
@@ -97,6 +112,20 @@ class ExportJob:
         self.raw_bytes = progress.total = sum(entry.nbytes for entry in self.entries if entry.tied_to is None)
         self.stored_bytes = 0
         self._changes: list[str] = []
+        if format != "gguf" and (blocks := [entry.name for entry in self.entries if block_type(entry.data)]):
+            self.warn(f"the quantized blocks of {listed(blocks)} become bytes of no type; cast them to get floats")
+
+    def follow(self, former: Weights, keep_shards: bool, is_intact: bool) -> None:
+        """Each tensor goes back into its shard, if each had one and no tie would span two."""
+        self.former, self.is_intact = former, is_intact
+        homes = {name: shard for shard, names in former.shards.items() for name in names} if keep_shards else {}
+        placed = [entry._replace(shard=homes.get(entry.name)) for entry in self.entries]
+        if all(e.shard and (e.tied_to is None or placed[e.tied_to].shard == e.shard) for e in placed):
+            self.entries = placed
+
+    @property
+    def has_former_shards(self) -> bool:
+        return any(entry.shard for entry in self.entries)
 
     def warn(self, change: str) -> None:
         self._changes.append(change)
@@ -150,11 +179,6 @@ class ExportJob:
         if locations := self.not_flat():
             self.warn(f"other readers see only tensors, named by their keys joined with '/', for {listed(locations)}")
 
-    def leave_out_model_files(self) -> None:
-        if self.model_files:
-            names = ", ".join(map(repr, self.model_files))
-            self.warn(f"there is no place for {names}; a folder with format='safetensors' keeps them")
-
     def leave_out_metadata(self) -> None:
         if keys := [str(key) for key in self.metadata if key != "format"]:  # That one describes a safetensors file.
             self.warn(f"there is no place for the metadata {listed(keys)}")
@@ -202,7 +226,7 @@ class ExportJob:
     @contextlib.contextmanager
     def staged(self, path: str | None = None) -> Iterator[TemporaryFile]:
         """A file that replaces the target if the block ends cleanly, and otherwise leaves no trace."""
-        with TemporaryFile(path or self.path, self.write_id, part_of=self.path).publishing() as staged:
+        with TemporaryFile(path or self.place, self.write_id, part_of=self.place).publishing() as staged:
             staged.prepare()
             self.announce_changes()
             yield staged
@@ -212,7 +236,7 @@ class ExportJob:
     @contextlib.contextmanager
     def output(self) -> Iterator[Output]:
         """`staged`, for a format that is written front to back, and so also to a store."""
-        with addresses.store_for(self.path).stage(self.path).publishing() as staged:
+        with addresses.store_for(self.place).stage(self.place).publishing() as staged:
             output = staged.create(self.progress.total)
             self.announce_changes()
             yield output

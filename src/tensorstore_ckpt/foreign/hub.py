@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -9,26 +10,26 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
+from ..arrays.array import Array
 from ..errors import CheckpointError, CheckpointWarning, MissingFileError, StorageError, UsageError, restating
+from ..format.folder import is_safe_name
+from ..storage.local import LocalStore
 from ..storage.local.files import LocalFile
 from ..storage.urls import Url
-from .model_files import (
-    INDEX_SUFFIX,
-    SAFETENSORS_NAME,
-    TORCH_NAME,
-    is_model_file,
-    pick_weights,
-    read_files,
-    read_folder,
-    read_weight_map,
-)
+from .folder import Content
+from .folder_source import file_at, files_in
+from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, read_weight_map
+from .weights_names import PIPELINE_MARKS, is_apart, is_index, is_other_copy, pick_weights_or_components
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?")
 
 
 class Download(NamedTuple):
-    path: str
+    # The model's folder in the cache.
+    folder: str
+    # By component, or under "": the file to open, relative to the component's folder.
+    weights: dict[str, str]
     # The address with its revision fixed to a commit.
     pinned: str
     # Whether the address names the model, and not one of its files.
@@ -47,7 +48,12 @@ def uncached_url(address: Url) -> Url | None:
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     repo, revision, file = _parsed(address).group("repo", "revision", "file")
-    if not file or file.endswith(INDEX_SUFFIX) or constants.HF_HUB_OFFLINE or not importlib.util.find_spec("obstore"):
+    if (
+        not file
+        or is_index(file.rpartition("/")[2])
+        or constants.HF_HUB_OFFLINE
+        or not importlib.util.find_spec("obstore")
+    ):
         return None
     with restating(partial(_restated, address)):
         commit = revision if re.fullmatch("[0-9a-f]{40}", revision or "") else None
@@ -62,28 +68,34 @@ def uncached_url(address: Url) -> Url | None:
     return Url(f"{SCHEME}{repo}@{commit}/{file.rstrip('/')}", address.options)
 
 
-def download(address: str) -> Download:
+def download(address: str, variant: str | None = None) -> Download:
     match = _parsed(address)
     with restating(partial(_restated, address)):
-        return _download(address, match["repo"], match["revision"], match["file"])
+        return _download(address, match["repo"], match["revision"], match["file"], variant)
 
 
-def download_model_files(weights: Download) -> dict[str, bytes]:
-    """The config and tokenizer files at the commit that the weights came from."""
-    from huggingface_hub import constants, hf_hub_download, list_repo_files
+def files_beside(weights: Download) -> dict[str, Content]:
+    """At the commit that the weights came from. Other copies of those, often most of a repository, are not fetched."""
+    from huggingface_hub import constants
 
-    repo, _, commit = weights.pinned.removeprefix(SCHEME).partition("@")
-    if constants.HF_HUB_OFFLINE:
-        return read_folder(os.path.dirname(weights.path))
-    try:
-        with restating(partial(_restated, weights.pinned)):
-            names = sorted(filter(is_model_file, list_repo_files(repo, revision=commit)))
-    except CheckpointError as error:
-        message = f"Only the config and tokenizer files that are in the Hub's cache are kept. {error}"
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
-        return read_folder(os.path.dirname(weights.path))
-    with restating(partial(_restated, weights.pinned)):
-        return read_files({name: hf_hub_download(repo, name, revision=commit) for name in names})
+    if not constants.HF_HUB_OFFLINE:
+        try:
+            names = [name for name in list_files(weights.pinned) if is_safe_name(name) and not is_apart(name)]
+            indexes = {f"{key}/{name}".lstrip("/") for key, name in weights.weights.items()}
+            wanted = [name for name in names if name in indexes or not is_other_copy(name, weights.weights)]
+            return {name: partial(_downloaded, weights.pinned, name) for name in sorted(wanted)}
+        except CheckpointError as error:
+            message = f"Only the files that are in the Hub's cache are kept. {error}"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
+    return files_in(weights.folder, weights.weights)
+
+
+def _downloaded(pinned: str, name: str) -> Array:
+    from huggingface_hub import hf_hub_download
+
+    repo, _, commit = pinned.removeprefix(SCHEME).partition("@")
+    with restating(partial(_restated, f"{pinned}/{name}")):
+        return file_at(hf_hub_download(repo, name, revision=commit))
 
 
 def list_files(address: str) -> list[str]:
@@ -118,36 +130,42 @@ def _restated(address: str, error: Exception) -> CheckpointError:
     )
 
 
-def _download(address: str, repo: str, revision: str | None, file: str | None) -> Download:
+def _download(address: str, repo: str, revision: str | None, file: str | None, variant: str | None) -> Download:
+    from huggingface_hub import hf_hub_download
+
+    weights = {"": file} if file else _usual_weights(repo, revision) if variant is None else {}
+    weights = weights or pick_weights_or_components(address, _known_files(repo, revision), variant)
+    if not weights:
+        raise MissingFileError(f"{address!r} has no weights at its top. Add the path of a file.")
+    for key, name in weights.items():
+        name = f"{key}/{name}" if key else name
+        path = hf_hub_download(repo, name, revision=revision)
+        folder = path[: -len(name) - 1]
+        revision = os.path.basename(folder)
+        inner, slash, last = name.rpartition("/")
+        if is_index(last):
+            for shard in sorted(set(read_weight_map(LocalFile(path)).values())):
+                hf_hub_download(repo, inner + slash + shard, revision=revision)
+    return Download(folder, weights, f"{SCHEME}{repo}@{revision}" + (f"/{file}" if file else ""), not file)
+
+
+def _usual_weights(repo: str, revision: str | None) -> dict[str, str]:
+    """Most models need no listing, which a mirror may not offer."""
     from huggingface_hub import errors, hf_hub_download
 
-    name = file
-    path = hf_hub_download(repo, file, revision=revision) if file else None
-    for known in (SAFETENSORS_NAME, SAFETENSORS_NAME + INDEX_SUFFIX):
-        try:
-            if path is None:
-                name, path = known, hf_hub_download(repo, known, revision=revision)
-        except errors.EntryNotFoundError:  # Also when the Hub is out of reach and the cache lacks the file.
-            pass
-    if path is None:
-        name = pick_weights(address, _top_files(repo, revision))
-        if name is None:
-            raise MissingFileError(f"{address!r} has no weights at its top. Add the path of a file.")
-        path = hf_hub_download(repo, name, revision=revision)
-    assert name is not None
-    commit = path.replace(os.sep, "/").removesuffix(f"/{name}").rpartition("/")[2]
-    if name.endswith(INDEX_SUFFIX):
-        folder = name[: name.rfind("/") + 1]
-        for shard in sorted(set(read_weight_map(LocalFile(path)).values())):
-            hf_hub_download(repo, folder + shard, revision=commit)
-    return Download(path, f"{SCHEME}{repo}@{commit}" + (f"/{file}" if file else ""), not file)
+    for name in (SAFETENSORS_NAME, SAFETENSORS_NAME + INDEX_SUFFIX):
+        # Also when the Hub is out of reach and the cache lacks the file.
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(repo, name, revision=revision)
+            return {"": name}
+    return {}
 
 
-def _top_files(repo: str, revision: str | None) -> list[str]:
+def _known_files(repo: str, revision: str | None) -> list[str]:
     from huggingface_hub import constants, list_repo_files, try_to_load_from_cache
 
     if constants.HF_HUB_OFFLINE:
-        for name in (TORCH_NAME, TORCH_NAME + INDEX_SUFFIX):
-            if isinstance(try_to_load_from_cache(repo, name, revision=revision), str):
-                return [name]
-    return [name for name in list_repo_files(repo, revision=revision) if "/" not in name]
+        for name in (TORCH_NAME, TORCH_NAME + INDEX_SUFFIX, *sorted(PIPELINE_MARKS), CONFIG, ADAPTER_CONFIG):
+            if isinstance(path := try_to_load_from_cache(repo, name, revision=revision), str):
+                return LocalStore().walk(os.path.dirname(path))
+    return list(list_repo_files(repo, revision=revision))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cache, partial
-from itertools import accumulate
 
 from ..arrays.source import Source
 from ..errors import CheckpointError
+from ..format.folder import folders_of
 from ..storage import addresses
 from . import hub
 
@@ -24,20 +24,16 @@ def in_zarr(arrays: Collection[str]) -> Callable[[str], bool]:
     """Tells whether a file belongs to a Zarr group with arrays at these paths. "" is an array at the root."""
     starts = {f"{path}/" for path in arrays}
     return lambda name: (
-        "/" in starts or name.rpartition("/")[2] in _ZARR_DOCUMENTS or not starts.isdisjoint(_folders_of(name))
+        "/" in starts or name.rpartition("/")[2] in _ZARR_DOCUMENTS or not starts.isdisjoint(folders_of(name))
     )
 
 
 def others(names: Collection[str], is_used: Callable[[str], bool]) -> list[str]:
     """The names that are not used. A folder in which nothing is used stands for all that it holds."""
     used = set(filter(is_used, names))
-    in_use = used.union(*map(_folders_of, used))
-    found = {next((part for part in (*_folders_of(name), name) if part not in in_use), None) for name in names}
+    in_use = used.union(*map(folders_of, used))
+    found = {next((part for part in (*folders_of(name), name) if part not in in_use), None) for name in names}
     return sorted(filter(None, found))
-
-
-def _folders_of(name: str) -> Iterator[str]:
-    return accumulate(f"{part}/" for part in name.split("/")[:-1])
 
 
 def set_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> None:
@@ -48,11 +44,15 @@ def set_folder(source: Source, folder: str, is_part: Callable[[str], bool]) -> N
 def _left_out(folder: str, is_part: Callable[[str], bool], ours: bool, kept: Collection[str]) -> list[str]:
     try:
         files = hub.list_files(folder) if folder.startswith(hub.SCHEME) else addresses.store_for(folder).walk(folder)
-        names = others(files, lambda name: name in kept or is_part(name))
+        held = set(kept).union(*map(folders_of, kept))
+        names = others(files, lambda name: name in held or is_part(name))
     except CheckpointError:
         if ours:  # One of ours holds nothing else, unless someone has put it there.
             return []
-        held = ", ".join(["the weights", *map(repr, kept)])
-        return [f"{str(folder)!r} cannot be listed. The copy holds {held}, and leaves out any other file."]
-    lacking = ", ".join(map(repr, names))
-    return [f"The copy leaves out {lacking} of {str(folder)!r}. Keep the original if you need them."] * bool(names)
+        listed = ", ".join(["the weights", *map(repr, kept)])
+        return [f"{str(folder)!r} cannot be listed. The copy holds {listed}, and leaves out any other file."]
+    return [lacking(names, folder)] if names else []
+
+
+def lacking(names: Collection[str], label: str) -> str:
+    return f"The copy leaves out {', '.join(map(repr, names))} of {str(label)!r}. Keep the original if you need them."

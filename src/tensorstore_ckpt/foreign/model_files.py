@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model: which hold its weights, and the config and tokenizer that our metadata keeps."""
+"""The files of a Hugging Face model: the config and tokenizer that our metadata keeps, and the index of shards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -37,13 +37,13 @@ _PATTERNS = (
     *("*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes", "normalizer.json", "chat_template.j*"),
     *("*tokenizer*.model", "spiece.model", "sentencepiece*.model", "spm*.model", "*.spm", "*.tiktoken", "tekken.json"),
 )
-_USUAL_NAMES = (
+USUAL_MODEL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
 # The only subfolders: that of named chat templates, and a processor's for each tokenizer but the first.
 _TEMPLATES, _FURTHER_TOKENIZER = "additional_chat_templates", re.compile(r"[A-Za-z0-9_]{1,100}_tokenizer")
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
-_MOST_BYTES = 256 << 20
+MOST_BYTES = 256 << 20
 
 
 def is_model_file(path: object) -> bool:
@@ -77,14 +77,14 @@ def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.lstrip("_").startswith(_KERNEL_CHOICES)}
 
 
-def read_files(paths: Mapping[str, str]) -> dict[str, bytes]:
+def _read_files(paths: Mapping[str, str]) -> dict[str, bytes]:
     """`paths` says where the file of each name lies."""
     files = {}
     for name, path in paths.items():
         file = addresses.open_file(path)
         if file.head().startswith(LFS_POINTER):
             raise unreadable(file)
-        if file.size > _MOST_BYTES:
+        if file.size > MOST_BYTES:
             raise UnsupportedError(f"{path!r} is too large for a config or tokenizer file. Name the weights' file.")
         files[name] = file.read(0, file.size).tobytes()
     return files
@@ -92,12 +92,12 @@ def read_files(paths: Mapping[str, str]) -> dict[str, bytes]:
 
 def read_folder(folder: str) -> dict[str, bytes]:
     store = addresses.store_for(folder)
-    names = store.names(folder, guesses=_USUAL_NAMES)
+    names = store.names(folder, guesses=USUAL_MODEL_FILES)
     for inner in list(filter(_is_model_subfolder, names)):
         if store.is_folder(path := store.join(folder, inner)):
             names += [f"{inner}/{name}" for name in store.names(path)]
     paths = {name: store.join(folder, *name.split("/")) for name in names if is_model_file(name)}
-    return read_files({name: path for name, path in paths.items() if not os.path.isdir(path)})
+    return _read_files({name: path for name, path in paths.items() if not os.path.isdir(path)})
 
 
 def read_given_files(given: Any, storage_options: StorageOptions) -> dict[str, bytes]:
@@ -184,7 +184,7 @@ def unpack_files(metadata: Mapping[Any, Any], label: str) -> dict[str, bytes]:
             raise damaged(label, f"its metadata has the file {name!r}, which is no config or tokenizer file")
         inflater = zlib.decompressobj()
         try:
-            files[name] = inflater.decompress(data, _MOST_BYTES + 1)
+            files[name] = inflater.decompress(data, MOST_BYTES + 1)
         except (zlib.error, TypeError) as error:
             raise damaged(label, f"its copy of {name!r} is invalid ({error})") from None
         if not inflater.eof:
@@ -197,32 +197,6 @@ SAFETENSORS_NAME = "model.safetensors"
 TORCH_NAME = "pytorch_model.bin"
 
 USUAL_NAMES = tuple(name + suffix for name in (SAFETENSORS_NAME, TORCH_NAME) for suffix in ("", INDEX_SUFFIX))
-_INDEX_KEYS = ("weight_map", "metadata")
-# In the order in which transformers looks. Diffusers and PEFT put other words before the same endings.
-_WEIGHT_NAMES = (
-    (SAFETENSORS_NAME, ".safetensors"),
-    (TORCH_NAME, "_model.bin"),
-    ("flax_model.msgpack", "_model.msgpack"),
-)
-
-
-def pick_weights(label: str, names: Sequence[str]) -> str | None:
-    """Of the files in a model's folder, the one to open."""
-    for usual, ending in _WEIGHT_NAMES:
-        for known in (usual, usual + INDEX_SUFFIX):
-            if known in names:
-                return known
-        stem, extension = os.path.splitext(usual)
-        found = sorted(name for name in names if name.endswith(ending + INDEX_SUFFIX)) or sorted(
-            name
-            for name in names
-            if name.endswith(ending) or (name.startswith(f"{stem}-") and name.endswith(extension))
-        )
-        if len(found) > 1 or (found and "-of-0" in found[0]):
-            raise UsageError(f"{label!r} has {found[:5]}, but no {usual}{INDEX_SUFFIX}. Add it, or name one file.")
-        if found:
-            return found[0]
-    return None
 
 
 def read_weight_map(file: File) -> dict[str, str]:
@@ -233,9 +207,10 @@ def read_weight_map(file: File) -> dict[str, str]:
 
 def weight_map_of(index: dict[str, msgspec.Raw], label: str) -> dict[str, str]:
     """The shard of each tensor."""
-    for key in index.keys() - _INDEX_KEYS:
-        for meant in difflib.get_close_matches(key.lower(), set(_INDEX_KEYS) - index.keys(), 1, 0.8):
-            raise CorruptError(f"The index {label!r} has the unknown key {key!r}. Did you mean {meant!r}?")
+    if "weight_map" not in index:
+        for key in index:
+            if difflib.get_close_matches(key.lower(), ["weight_map"], 1, 0.8):
+                raise CorruptError(f"The index {label!r} has the unknown key {key!r}. Did you mean 'weight_map'?")
     weight_map: dict[str, str] = json_field(index, "weight_map", dict[str, str], label)
     if not weight_map:
         raise damaged(label, "its 'weight_map' is empty")

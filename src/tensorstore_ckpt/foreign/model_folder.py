@@ -1,4 +1,4 @@
-"""Writes a model's folder as Hugging Face lays it out, if the library that its config is for would load it."""
+"""Plans a model's weights as Hugging Face lays them out, if the library that its config is for would load them."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import importlib.util
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ..errors import CheckpointError, UsageError
+from ..errors import UsageError
 from ..state.matching import unwrapped
-from ..storage.local import system
-from ..storage.local.commit import TemporaryFolder
-from ..storage.local.files import LocalFile
 from .export import Entry, ExportJob
-from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, is_adapter, read_weight_map, without_kernels
+from .folder import in_memory
+from .model_files import ADAPTER_CONFIG, CONFIG, is_adapter, without_kernels
 from .unreadable import listed
+from .weights_names import index_name_of, single_name
 
 
 def split_into_model_shards(entries: list[Entry], max_shard_size: int | None, keep_ties: bool) -> list[list[Entry]]:
     """A tensor is never split, so one above the limit gets a shard of its own."""
+    if former := sorted({entry.shard for entry in entries if entry.shard}):
+        return [[entry for entry in entries if entry.shard == shard] for shard in former]
     shards: list[list[Entry]] = [[]]
     homes: list[list[Entry]] = []
     filled = 0
@@ -39,52 +40,40 @@ def split_into_model_shards(entries: list[Entry], max_shard_size: int | None, ke
     return shards
 
 
-def _check_replaceable(label: str, weights_name: str, written: Collection[str], path: str) -> None:
-    """Only earlier weights of the same format may go, and files that are written again."""
-    index = weights_name + INDEX_SUFFIX
-    replaceable = {weights_name, *written}
-    with contextlib.suppress(CheckpointError):  # With no readable index, no file is known to be an earlier shard.
-        replaceable |= {index, *read_weight_map(LocalFile(os.path.join(path, index))).values()}
-    subfolders = {name.rpartition("/")[0] for name in written} - {""}
-    names = set(os.listdir(path))
-    for inner in names & subfolders:
-        if os.path.isdir(os.path.join(path, inner)):
-            names = names - {inner} | {f"{inner}/{name}" for name in os.listdir(os.path.join(path, inner))}
-    for name in sorted(names):
-        if name not in replaceable or os.path.isdir(os.path.join(path, name)):
-            raise UsageError(
-                f"Cannot replace {label!r}: it holds {name!r}, which is no part of this export. "
-                "Move it away, or convert to a new folder."
-            )
-
-
 def write_model_folder(
     job: ExportJob,
-    weights_name: str,
+    usual_name: str,
     shards: list[list[Entry]],
     write_shard: Callable[[list[Entry], str], None],
 ) -> None:
-    files = job.model_files
-    weights_name = _loadable_name(job, weights_name, files, len(shards))
-    stem, suffix = os.path.splitext(weights_name)
-    names = [weights_name]
-    if len(shards) > 1:
+    """It only adds to the job's plan, which `folder_writer` carries out once every component has one."""
+    # What goes back as it came loads as it did, and needs no trial.
+    as_it_came = job.is_intact and (job.has_former_shards or len(shards) == 1)
+    name = usual_name if as_it_came else _loadable_name(job, usual_name, job.model_files, len(shards))
+    name = single_name(job.former.name) if job.former else name
+    stem, suffix = os.path.splitext(name)
+    names, index_name = [name], index_name_of(name)
+    if job.has_former_shards and job.former:
+        names, index_name = [str(shard[0].shard) for shard in shards], job.former.name
+    elif len(shards) > 1:
         names = [f"{stem}-{number + 1:05}-of-{len(shards):05}{suffix}" for number in range(len(shards))]
-        homes = {entry.name: name for name, shard in zip(names, shards, strict=True) for entry in shard}
+    if job.has_former_shards or len(shards) > 1:
+        homes = {entry.name: home for home, shard in zip(names, shards, strict=True) for entry in shard}
         weight_map = {entry.name: homes[entry.name] for entry in job.entries}
         index = {"metadata": {"total_size": job.progress.total}, "weight_map": weight_map}
-        files = files | {weights_name + INDEX_SUFFIX: (json.dumps(index, indent=2) + "\n").encode()}
-    check = partial(_check_replaceable, job.path, weights_name, [*names, *files])
-    with TemporaryFolder(job.path, job.write_id, check).publishing() as staged:
-        staged.create()
-        job.announce_changes()
-        for name, shard in zip(names, shards, strict=True):
-            write_shard(shard, path := os.path.join(staged.temporary, name))
-            system.flush_path(path)
-            job.stored_bytes += os.path.getsize(path)
-        for name, data in files.items():
-            staged.begin(name, len(data)).write(data)
-            job.stored_bytes += len(data)
+        job.index = index_name, in_memory((json.dumps(index, indent=2) + "\n").encode())
+    job.planned = {home: partial(write_shard, shard) for home, shard in zip(names, shards, strict=True)}
+    job.replaces = [name, index_name]
+
+
+def plan_one_file(job: ExportJob, name: str, write: Callable[[ExportJob], None]) -> None:
+    """For weights that can have no shards: Flax's, and a torch file that is no flat state dict."""
+
+    def write_at(place: str) -> None:
+        job.place = place
+        write(job)
+
+    job.planned = {name: write_at}
 
 
 def _loadable_name(job: ExportJob, usual_name: str, files: Mapping[str, bytes], shards: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..arrays.encodings import packed_bytes
@@ -29,9 +29,6 @@ def tensor_in_file(file: File, offset: int, shape: Shape, dtype: DType, identity
 
 
 class ForeignSource(Source):
-    # Set for a model's folder. It reads the config and tokenizer files, which only `convert` wants.
-    read_model_files: Callable[[], dict[str, bytes]] | None = None
-
     def __init__(self, format: str, label: str, files: Sequence[File], metadata: dict[Any, Any] | None = None) -> None:
         self.format, self.label, self.files = format, label, files
         self.version = [file.version for file in files]

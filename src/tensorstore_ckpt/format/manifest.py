@@ -70,6 +70,14 @@ class BaseReference(msgspec.Struct):
     hint: str | None = None
 
 
+class FolderReference(msgspec.Struct):
+    """Where a model's folder lies: in a stored array of bytes that belongs to no tensor."""
+
+    array: Count
+    # The size of the listing with which that starts.
+    listing: Count
+
+
 class TableSummary(msgspec.Struct):
     rows: Count
     pages: list[Count]
@@ -96,6 +104,7 @@ class Manifest(_Preamble, omit_defaults=True):
     arrays: ArrayColumns
     table: TableSummary
     base: BaseReference | None = None
+    folder: FolderReference | None = None
 
 
 def plain_text(text: str | EscapedText, label: str) -> str:

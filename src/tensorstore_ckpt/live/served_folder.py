@@ -11,7 +11,8 @@ import re
 import subprocess
 
 from ..errors import UnsupportedError, UsageError
-from ..foreign.model_files import FILES_KEY, pack_files, pick_weights, read_folder
+from ..foreign.model_files import FILES_KEY, pack_files, read_folder
+from ..foreign.weights_names import pick_weights
 from ..format.checksums import digest
 from ..operations.convert import convert
 from ..reading.checkpoint import Checkpoint, opened

@@ -3,48 +3,33 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from ..arrays.source import Source, lazy_tree
-from ..errors import UnsupportedError, UsageError, check_options, storage_errors, suggestion, warn
-from ..foreign.export import ExportJob
-from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN, Format
-from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, FILES_KEY, pack_files, unpack_files
-from ..foreign.source import ForeignSource
+from ..errors import UnsupportedError, UsageError, check_options, suggestion, warn
+from ..foreign.folder import Folder, folder_of
+from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN
+from ..foreign.left_out import lacking, others
+from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, FILES_KEY
 from ..format.manifest import STEP_KEY
-from ..format.step_names import PUBLISHED_KEY, parse_step_name
+from ..format.step_names import parse_step_name
 from ..format.tree_json import encode_metadata
-from ..frameworks.base import Recipe
-from ..lossy.rules import RuleList, Rules, integer
-from ..lossy.source import LossySource
-from ..parallel import Workers
-from ..progress import Progress, ProgressArgument
+from ..lossy.rules import RuleList, integer
 from ..reading.checkpoint import AnySource, opened
-from ..reading.engine import Request, read_tensors
-from ..reading.load import with_rules
 from ..reading.renaming import Rename, renamed
 from ..reading.views import model_part, narrowed, without
 from ..storage import addresses
 from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
 from ..writing.options import OPTION_NAMES, SaveOptions
-from ..writing.save import save
+from ..writing.session import Session
 from ..writing.target import Target, protect_source
+from .exporting import AS_IT_WAS, Destination, export
+from .kept_files import component_names, folder_for, packed, split_drop, with_small_files
+from .kept_files import kept_metadata as kept_metadata
 from .lora.step import adapter_of_step
-from .verify import without_damage
-
-# The options of `save` that only our own format has.
-_OWN_OPTIONS = ("codec", "level", "chunk_size", "base", "container")
-
-
-class _Destination(NamedTuple):
-    format: Format
-    path: str
-    is_folder: bool
-    max_shard_size: int | None
+from .verify import whole_files, without_damage
 
 
 def convert(
@@ -57,8 +42,10 @@ def convert(
     select: str | Iterable[str] | None = None,
     drop: str | Iterable[str] | None = None,
     rename: Rename | None = None,
+    variant: str | None = None,
     metadata: Mapping[Any, Any] | None = None,
     skip_damaged: bool = False,
+    skip_unknown: bool = False,
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> SaveReport:
@@ -66,16 +53,20 @@ def convert(
 
     The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
     "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
-    What a format cannot hold is refused, or changed with a warning. A warning also names the files of a folder that
-    the copy leaves out. Of a training state that keeps a config, a model's folder gets the "model" alone.
+    What a format cannot hold is refused, or changed with a warning. Of a training state that keeps a config, a model's
+    folder gets the "model" alone.
+
+    A model's folder is copied with all its files, and `format="folder"` gives it back with the same names, formats and
+    shards. `variant` is as in `open`. A warning names any file that the copy leaves out.
 
     The copy keeps the source's metadata unless `metadata` is given, and its chunk shapes unless `chunk_size` or a
     rule sets them. `prefix` and `select` pick a part, as in `load`. `drop` leaves out the tensors, plain values and
-    branches that match its patterns, and `rename` then gives other names, as in `open`. A delta becomes a full
-    checkpoint, or with `base` a delta against that; if its own base must be given, pass it opened as `source`.
+    branches that match its patterns, or else the files, and `rename` then gives other names, as in `open`. A delta
+    becomes a full checkpoint, or with `base` a delta against that; if its own base must be given, pass it opened
+    as `source`.
 
     With `skip_damaged` the tensors that `verify` names are left out, with a warning, and the source is never replaced.
-    `storage_options` are for a source, a target and bases that are remote.
+    `skip_unknown` is as in `load`. `storage_options` are for a source, a target and bases that are remote.
     """
     check_options(options, [*(convert.__kwdefaults__ or {}), *OPTION_NAMES], "convert")
     target = addresses.with_options(target, storage_options)
@@ -83,45 +74,55 @@ def convert(
     encode_metadata(metadata)  # Refuses bad metadata before any read.
     rules, in_place = RuleList(options.get("rules", ())), False
     options["rules"] = rules.rules
-    with opened(source, storage_options=storage_options) as shown:
+    with opened(source, storage_options=storage_options, variant=variant) as shown:
         reshaping = (prefix, select, drop, rename, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
             _refuse_own_run(shown, addresses.resolve(target))
             needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
             in_place = protect_source(shown, addresses.resolve(target), destination is None, needed)
+        found = whole_files(shown) if skip_damaged else folder_of(shown)
+        under = narrowed(shown, prefix, None, skip_unknown)
+        drop, dropped = split_drop(under, [*found.files, *_kept_names(shown.metadata())], drop)
+        folder = found.without(_in_target(shown, target), asked=True).without(dropped.__contains__, asked=True)
 
-        def picked(whole: Source, prefix: str | None) -> Source:
-            return renamed(narrowed(without(narrowed(whole, prefix), drop), None, select), rename)
+        def picked(state: Source) -> Source:
+            return renamed(narrowed(without(state, drop), None, select), rename)
 
-        part, own_files = picked(shown, prefix), FILES_KEY not in (metadata or {})
-        metadata = kept_metadata(shown, metadata)
+        part, own_files = picked(under), FILES_KEY not in (metadata or {})
+        exact = not rules.lossy and (destination is None or destination.as_it_was or not destination.is_folder)
+        metadata, folder = with_small_files(part, metadata, folder_for(part, folder, exact), dropped)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
-        if has_config and destination is not None and destination.is_folder:
-            if prefix is None:
+        if has_config and destination is not None and destination.is_folder and not folder.is_pipeline:
+            if prefix is None and not (destination.as_it_was and folder.weights):
                 part = adapter_of_step(part) or model_part(part)
             elif prefix == "model" and (adapter := adapter_of_step(shown)):
-                part = picked(adapter, None)
+                part = picked(adapter)
         if skip_damaged:
             part = without_damage(part, options.get("threads"), options.get("progress"))
-        is_whole_copy = part.names == shown.whole.names and own_files
+        is_whole_copy = own_files and part.names == component_names(part)
         if in_place:
             _refuse_idle_excludes(part, rules)
             if STEP_KEY in shown.metadata():  # Without it the step would drop out of its run.
                 metadata.setdefault(STEP_KEY, shown.metadata()[STEP_KEY])
-        warn(shown.left_out(_kept_names(metadata)), stacklevel=2)
+        warn(_left_out(shown, found, folder, metadata), stacklevel=2)
         if not part.names:
             warn([f"The copy of {shown.label!r} holds no tensor at all. Check it with `tsckpt ls`."], stacklevel=2)
-        if destination is None:
-            return save(lazy_tree(part), target, metadata, storage_options=storage_options, **options)
-        return _export(part, destination, metadata, is_whole_copy, **options)
+        if destination is not None:
+            return export(part, destination, metadata, folder, is_whole_copy, **options)
+        files = packed(folder)
+        session = Session(target, metadata, SaveOptions(storage_options=storage_options, **options))
+        session.folder, session.keeps_folder = files, False
+        report = session.save(lazy_tree(part))
+        session.warn()
+        return report
 
 
 def _destination_for(
     target: Target, name: str | None, container: str | None, max_shard_size: int | None
-) -> _Destination | None:
+) -> Destination | None:
     """None for a checkpoint of our own."""
     path = os.fsdecode(target) if isinstance(target, str | os.PathLike) else None
-    suffix, names = os.path.splitext(path or "")[1].lower(), tuple(WRITTEN)
+    suffix, names = os.path.splitext(path or "")[1].lower(), (*WRITTEN, AS_IT_WAS)
     if name is not None and container is not None:
         raise UsageError("container= is for our own format, and format= for the others. Pass only one of them.")
     if name is None and container is None:
@@ -131,7 +132,8 @@ def _destination_for(
     if name is not None and name not in names:
         meant = SUFFIXES.get(f".{name}", str(name))
         raise UsageError(f"Unknown format {name!r}. {suggestion(meant, names, f'Use one of {names}.')}")
-    format = None if name is None else WRITTEN[name]
+    as_it_was = name == AS_IT_WAS
+    format = None if name is None else WRITTEN["safetensors" if as_it_was else name]
     if max_shard_size is not None:
         if format is None or not format.as_model_folder or suffix in SUFFIXES:
             raise UsageError("Shards need a folder as the target, with the format 'safetensors' or 'torch'.")
@@ -145,7 +147,7 @@ def _destination_for(
     named_folder = path.endswith(("/", os.sep)) or os.path.isdir(path)
     if named_folder and not format.as_model_folder:
         raise UsageError(f"The format {name!r} is one file, but {path!r} is a folder. Name a file.")
-    by_default = name == "safetensors" and suffix not in SUFFIXES
+    by_default = as_it_was or (name == "safetensors" and suffix not in SUFFIXES)
     is_folder = named_folder or by_default or max_shard_size is not None
     if addresses.store_for(path).is_remote and (is_folder or not format.streamed):
         streamed = ", ".join(other.name for other in WRITTEN.values() if other.streamed)
@@ -153,27 +155,7 @@ def _destination_for(
             f"Cannot write {path!r}: only one file of {streamed} can be streamed to a store. "
             "Convert to a local path and upload the result."
         )
-    return _Destination(format, path, is_folder, integer(max_shard_size))
-
-
-def kept_metadata(source: Source, replacement: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
-    """The metadata of a copy. A model's config and tokenizer files stay, unless `replacement` has their key."""
-    metadata = dict(source.metadata() if replacement is None else replacement)
-    if FILES_KEY not in metadata:
-        read = source.whole.read_model_files if isinstance(source.whole, ForeignSource) else None
-        metadata[FILES_KEY] = pack_files(read()) if read else _stored_files(source.whole)
-    if not metadata[FILES_KEY]:
-        del metadata[FILES_KEY]
-    return metadata
-
-
-def _stored_files(source: Source) -> Any:
-    """A published delta has those of the last version that brought any."""
-    metadata = source.metadata()
-    while FILES_KEY not in metadata and PUBLISHED_KEY in metadata and source.base is not None:
-        source = source.base
-        metadata = source.metadata()
-    return metadata.get(FILES_KEY)
+    return Destination(format, path, is_folder, integer(max_shard_size), as_it_was)
 
 
 def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
@@ -181,47 +163,20 @@ def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
     return list(files) if isinstance(files, Mapping) else []
 
 
-def _export(
-    part: Source,
-    destination: _Destination,
-    metadata: Mapping[Any, Any],
-    is_whole_copy: bool,
-    rules: Rules = (),
-    threads: int | None = None,
-    progress: ProgressArgument = None,
-    **options: Any,
-) -> SaveReport:
-    """The one place where a checkpoint is handed to a foreign format's writer. A foreign file has no id."""
-    start, (format, path, is_folder, max_shard_size) = time.perf_counter(), destination
-    for name in _OWN_OPTIONS:
-        default = getattr(SaveOptions, name)
-        value = options.get(name, default)
-        if value is not default and not (isinstance(value, str) and value == default):
-            raise UsageError(f"{name} is an option of our own format, not of {format.name}. Leave it out.")
-    listed = RuleList(rules).rules
-    if any(rule.codec is not None or rule.chunks is not None for rule in listed):
-        raise UsageError(f"A rule's codec and chunks are for our own format, not {format.name}. Leave them out.")
-    files = unpack_files(metadata, part.label)
-    metadata = {key: value for key, value in metadata.items() if key != FILES_KEY}
+def _in_target(source: Source, target: Target) -> Callable[[str], bool]:
+    """Tells whether a file of the source's folder is the target, or lies in it."""
+    start = f"{source.address or ''}".rstrip("/") + "/"
+    path = addresses.real(addresses.resolve(target)) if isinstance(target, str | os.PathLike) else ""
+    inner = path.replace(os.sep, "/").removeprefix(start.replace(os.sep, "/"))
+    return lambda name: inner != path and (name == inner or name.startswith(f"{inner}/"))
 
-    def read_whole(recipes: Iterable[tuple[str, Recipe]]) -> dict[str, Any]:
-        return dict(read_tensors([Request(*named) for named in recipes], threads, None, "Converting"))
 
-    with (
-        with_rules(part, listed, threads) as source,
-        Workers(threads) as workers,
-        Progress(progress, "Converting") as counter,
-    ):
-        job = ExportJob(source, format.name, path, metadata, files, workers, counter, read_whole)
-        job.is_whole_copy = is_whole_copy
-        with storage_errors(f"write {path!r}"):
-            if is_folder:
-                format.module.write_folder(job, max_shard_size)
-            else:
-                job.leave_out_model_files()
-                format.module.write(job)
-        report = SaveReport(None, len(job.entries), job.raw_bytes, job.stored_bytes, time.perf_counter() - start)
-        return replace(report, losses=source.losses) if isinstance(source, LossySource) else report
+def _left_out(source: Source, found: Folder, kept: Folder, metadata: Mapping[Any, Any]) -> list[str]:
+    """What the source's folder has beyond the files that were `found` in it, and what the copy lost of those."""
+    messages = source.left_out(list(dict.fromkeys([*found.files, *_kept_names(metadata)])))
+    if lost := others([*kept.lost, *found.files], set(found.files).difference(kept.lost).__contains__):
+        messages.append(lacking(lost, source.address or source.label))
+    return messages
 
 
 def _refuse_own_run(source: Source, target: str) -> None:

@@ -16,8 +16,10 @@ from ..arrays.cast import convert
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import UsageError
-from ..foreign.model_files import FILES_KEY, unpack_files
-from ..foreign.source import ForeignSource
+from ..foreign.folder import Content, blocks, folder_of
+from ..foreign.folder_source import FolderSource
+from ..foreign.model_files import FILES_KEY
+from ..format.checksums import digest
 from ..format.composites import Composite
 from ..format.dtypes import NDArray
 from ..format.encodings import RandomKey, SparseCoo
@@ -26,6 +28,7 @@ from ..format.tree_json import TreeEncoder
 from ..parallel import Workers
 from ..progress import Progress, ProgressArgument
 from ..reading.checkpoint import open_any
+from .kept_files import all_files
 
 _TENSOR = "Tensor"
 
@@ -190,9 +193,13 @@ def _differing_nodes(before: Any, after: Any, paired: Container[str] = ()) -> tu
 
 
 def _metadata(source: Source, other: Source) -> dict[Any, Any]:
-    """What a converted model has in its metadata, the folder that it came from has as files."""
+    """With a hash of each file under their key. Those of a folder are read only to compare it with a checkpoint."""
     source, metadata = source.whole, source.metadata()
-    read = source.read_model_files if isinstance(source, ForeignSource) else None
-    if FILES_KEY in metadata:
-        return metadata | {FILES_KEY: unpack_files(metadata, source.label)}
-    return metadata | {FILES_KEY: read()} if read and FILES_KEY in other.metadata() else metadata
+    if isinstance(source, FolderSource) and (isinstance(other.whole, FolderSource) or not _files(other.whole)):
+        return metadata
+    hashes = {name: [digest(block) for block in blocks(content())] for name, content in _files(source).items()}
+    return metadata | {FILES_KEY: {name: b"".join(parts) for name, parts in hashes.items()}} if hashes else metadata
+
+
+def _files(source: Source) -> dict[str, Content]:
+    return all_files(source.metadata(), folder_of(source), source.label)

@@ -1,4 +1,4 @@
-"""What `tsckpt info` and `ls` report, from the manifest and the chunk table alone."""
+"""What `tsckpt info` and `ls` report, with no read of a tensor."""
 
 from __future__ import annotations
 
@@ -77,6 +77,8 @@ def checkpoint_summary(source: Source) -> dict[str, Any]:
             summary |= {"chain": _chain(source), "delta": _delta_bytes(source)}
     if isinstance(source, ShardedSource):
         summary["pieces"] = len(source.piece_ids)
+    if isinstance(source, StoredSource) and source.manifest.folder:
+        summary["files"] = {name: content().nbytes for name, content in source.folder().files.items()}
     return summary | {
         "tensors": len(source.names),
         "tied": len(source.names) - len(distinct),

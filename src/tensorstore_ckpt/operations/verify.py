@@ -22,8 +22,10 @@ from ..errors import (
     NotFoundError,
     UnsupportedError,
     damaged,
+    warn,
 )
-from ..format.encodings import SparseCoo
+from ..foreign.folder import Folder, folder_of
+from ..format.encodings import Kind, SparseCoo
 from ..format.identity import array_hash, checkpoint_id
 from ..format.index import index_id
 from ..format.tree import TensorRef, tensor_name, tensor_refs, without_tensors
@@ -88,6 +90,7 @@ def verify(
         total = sum(data.nbytes for _, data in tensors)
         with Workers(threads) as workers, Progress(progress, "Verifying", total) as counter:
             problems += _tensor_problems(tensors, workers, counter)
+            problems += _folder_problems(source, workers)
         try:
             _check_trees(source)
             if isinstance(source, StoredSource) and not problems:
@@ -143,6 +146,45 @@ def _tensor_problems(tensors: list[tuple[list[str], TensorData]], workers: Worke
         if error is not None:
             first_errors.setdefault(owner, error)
     return [Problem(name, str(error)) for owner, error in sorted(first_errors.items()) for name in tensors[owner][0]]
+
+
+def _damaged_files(source: Source, workers: Workers) -> dict[str, str]:
+    """The cause for each file of a carried folder that has a byte in a damaged chunk. A damaged listing raises."""
+    if not isinstance(source, StoredSource) or (packed := source.packed_folder()) is None:
+        return {}
+    array, folder = packed.array, packed.unpacked(source.label)
+    data = TensorData(Kind("numpy"), (array,), None)
+    jobs = ((partial(_check_chunk, index, data, array, index), array.chunk_bytes) for index in range(array.grid.count))
+    errors = {index: str(error) for index, _, error in workers.map(jobs) if error is not None}
+    causes, start = {}, packed.listing_bytes
+    if listing := errors.keys() & set(array.grid.overlapping((slice(0, start),))):
+        raise CorruptError(errors[min(listing)])
+    for name, content in folder.files.items():
+        box = (slice(start, start := start + content().nbytes),)
+        if box[0].start < start and (hit := errors.keys() & set(array.grid.overlapping(box))):
+            causes[name] = errors[min(hit)]
+    return causes
+
+
+def _folder_problems(source: Source, workers: Workers) -> Iterator[Problem]:
+    try:
+        for name, cause in _damaged_files(source, workers).items():
+            yield Problem(None, f"The file {name!r} is lost. {cause}")
+    except CorruptError as error:
+        yield Problem(None, f"The files of its folder are lost. {error}")
+
+
+def whole_files(source: Source) -> Folder:
+    """The source's folder, less the files which `verify` names. It warns of them."""
+    try:
+        with Workers(None) as workers:
+            causes = _damaged_files(source.whole, workers)
+    except CorruptError as error:
+        warn([f"The copy of {source.label!r} lacks the files of its folder, whose listing is damaged. {error}"], 3)
+        return Folder()
+    if causes:
+        warn([f"The copy of {source.label!r} lacks the damaged files {list(causes)}. {min(causes.values())}"], 3)
+    return folder_of(source).without(causes.__contains__, asked=True)
 
 
 def _check_trees(source: Source) -> None:

@@ -140,6 +140,7 @@ def open(
     prefix: str | None = None,
     rename: Rename | None = None,
     base: Any = None,
+    variant: str | None = None,
     cache_bytes: int = 0,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
@@ -149,6 +150,7 @@ def open(
     `rename`, a function or a mapping of old names to new ones such as {"module.*": "*"}, is applied after it. `load`
     and `tree` then give one flat dict of tensors, while `save` and `convert` keep the tree and its plain values.
     `base` is the base of a delta, if it is not where the delta says: a path, bytes, an open checkpoint or a state.
+    `variant` chooses among the weights of a model's folder, as "fp16" does `model.fp16.safetensors`.
     With `cache_bytes`, up to that many bytes of decoded chunks are kept for later reads of tensors and slices.
     `storage_options` are for a remote `path` and remote bases.
     """
@@ -156,25 +158,32 @@ def open(
         framework_named(framework)
     cache = ChunkCache(cache_bytes) if cache_bytes != 0 else None
     with ExitStack() as on_error:
-        source = narrowed(on_error.enter_context(opened(path, base, storage_options=storage_options)), prefix)
+        opening = opened(path, base, storage_options=storage_options, variant=variant)
+        source = narrowed(on_error.enter_context(opening), prefix)
         checkpoint = Checkpoint(renamed(source, rename), framework, not isinstance(path, Checkpoint), cache)
         on_error.pop_all()
     return checkpoint
 
 
 def opened(
-    path: AnySource | Source, base: Any = None, require_base: bool = True, storage_options: StorageOptions = None
+    path: AnySource | Source,
+    base: Any = None,
+    require_base: bool = True,
+    storage_options: StorageOptions = None,
+    variant: str | None = None,
 ) -> AbstractContextManager[Source]:
     """The source that a caller's argument stands for. One that was open already stays so."""
     if isinstance(path, Checkpoint | Source):
         if base is not None:
             raise UsageError("An open checkpoint has its base already. Pass base= where you open it.")
+        if variant is not None:
+            raise UsageError("An open checkpoint has its weights already. Pass variant= where you open it.")
         return nullcontext(path._source if isinstance(path, Checkpoint) else path)
     if isinstance(base, Checkpoint):
         base = base._source.whole
     elif base is not None and not is_location(base):
         base = LiveSource(base, root="base")
-    return closing(open_source(path, base, require_base, storage_options=storage_options))
+    return closing(open_source(path, base, require_base, storage_options=storage_options, variant=variant))
 
 
 def open_any(value: Any, argument: str, storage_options: StorageOptions = None) -> AbstractContextManager[Source]:

@@ -24,12 +24,15 @@ from ..errors import (
     storage_errors,
     suggestion,
 )
-from ..foreign import hub, model_files
-from ..foreign import model_files as model_index
+from ..foreign import hub
+from ..foreign.folder import Content
+from ..foreign.folder_source import Component, FolderSource, files_in
 from ..foreign.formats import WRITTEN, format_of_file, format_of_folder
 from ..foreign.left_out import among, in_zarr, set_folder
+from ..foreign.model_files import USUAL_NAMES
 from ..foreign.source import ForeignSource
 from ..foreign.unreadable import unreadable
+from ..foreign.weights_names import PIPELINE_MARKS, is_index, pick_weights_or_components
 from ..format.index import INDEX_NAME, attempt_of
 from ..format.paths import OWN_FOLDER
 from ..storage import addresses
@@ -52,7 +55,7 @@ def is_location(value: object) -> bool:
     )
 
 
-def open_location(location: Location) -> tuple[Source, str | bytes]:
+def open_location(location: Location, variant: str | None = None) -> tuple[Source, str | bytes]:
     """A source, and what opens it again from any working directory."""
     if hasattr(location, "read"):
         if getattr(location, "closed", False):
@@ -70,58 +73,83 @@ def open_location(location: Location) -> tuple[Source, str | bytes]:
         raise UsageError(f"Cannot read a checkpoint from a {type(location).__name__}. Pass a path or bytes.")
     path = addresses.resolve(location)
     if isinstance(path, Url):
-        source = _open_hub(path) if path.scheme == "hf" else _open_url(path)
+        source = _open_hub(path, variant) if path.scheme == "hf" else _open_url(path, variant)
         assert source.address is not None
         return source, source.address
-    source = _open_path(path, path)
+    source = _open_path(path, path, variant)
     if source.address is not None:  # A step, which its run's folder stands for only until the next save.
         return source, source.address
     folder, name = os.path.split(path)
     linked = os.path.join(os.path.realpath(folder), name)
     # A link such as "latest" moves on, so it is resolved; but the shards of an index lie beside its link.
-    source.address = linked if name.endswith(model_index.INDEX_SUFFIX) else os.path.realpath(path)
+    source.address = linked if is_index(name) else os.path.realpath(path)
     return source, source.address if os.path.isdir(path) else linked
 
 
-def _open_url(url: Url) -> Source:
+def _open_url(url: Url, variant: str | None) -> Source:
     source = None
     if url.key and not url.endswith("/"):
         with contextlib.suppress(MissingFileError):
             source = _open_file(addresses.open_file(url), url)
-    source = source or _open_directory(url)
+    source = source or _open_directory(url, variant)
     if source.address is None:
         source.address = Url(url.rstrip("/") + "/" * url.endswith("/"), url.options, url.user, url.query)
     return source
 
 
-def _open_hub(address: Url) -> Source:
+def _open_hub(address: Url, variant: str | None) -> Source:
     """A file that can be read in parts is; a model, and any other file, goes through the Hub's cache."""
     if (url := hub.uncached_url(address)) is not None:
         try:
             file = addresses.open_file(url)
         except MissingFileError:
-            return _open_url(Url(f"{url}/", url.options))
+            return _open_url(Url(f"{url}/", url.options), variant)
         if _open_located(file) or WRITTEN["safetensors"].module.detects(file, file.head()):
             source = _open_file(file, url)
             source.address = url
             return source
-    weights = hub.download(address)
-    source = _open_path(weights.path, str(address))
-    source.address = weights.pinned
-    if weights.whole_model and isinstance(source, ForeignSource):
-        source.read_model_files = partial(hub.download_model_files, weights)
-    if weights.whole_model:
-        set_folder(source, Url(weights.pinned), _files_of(source, os.path.dirname(weights.path), weights.path))
+    found = hub.download(address, variant)
+    if found.whole_model:
+        source = _open_model(found.folder, found.weights, partial(hub.files_beside, found), variant, str(address))
+        set_folder(source, Url(found.pinned), _files_of(source, found.folder, *_paths(found.folder, found.weights)))
+    else:
+        source = _open_path(os.path.join(found.folder, found.weights[""]), str(address), variant)
+    source.address = found.pinned
     return source
+
+
+def _paths(folder: str, weights: dict[str, str]) -> list[str]:
+    return [addresses.join(folder, *filter(None, names)) for names in weights.items()]
+
+
+def _open_model(
+    folder: str,
+    weights: dict[str, str],
+    list_files: Callable[[], dict[str, Content]],
+    variant: str | None,
+    label: str | None = None,
+) -> Source:
+    """`weights` has the file to open for each component. `label` takes the place of the folder's path in messages."""
+    components = {}
+    with contextlib.ExitStack() as on_error:
+        for (key, name), path in zip(weights.items(), _paths(folder, weights), strict=True):
+            file = LocalFile(path, f"{label}/{key}" if key else label) if label else addresses.open_file(path)
+            source = on_error.enter_context(contextlib.closing(_open_file(file, path)))
+            if isinstance(source, ForeignSource):
+                components[key] = Component(source, name, *_paths(addresses.real(folder), {key: name}))
+            elif key:
+                raise UnsupportedError(f"{str(path)!r} is a checkpoint of ours, and no component. Name that file.")
+        on_error.pop_all()
+    return FolderSource(label or str(folder), components, list_files, variant) if components else source
 
 
 def _open_located(file: File) -> ContainerReader | None:
     return open_located_zip(file) or open_located_hdf5(file)
 
 
-def _open_path(path: str, label: str) -> Source:
+def _open_path(path: str, label: str, variant: str | None) -> Source:
     if os.path.isdir(path):
-        return _open_directory(path)
+        return _open_directory(path, variant)
     try:
         file = LocalFile(path, label)
     except MissingFileError:
@@ -173,7 +201,7 @@ def _open_our_directory(path: str) -> StoredSource:
     return StoredSource(DirectoryReader(path))
 
 
-def _open_directory(path: str) -> Source:
+def _open_directory(path: str, variant: str | None) -> Source:
     folder = addresses.real(path)
     if is_ours(path):
         ours = _open_our_directory(path)
@@ -184,20 +212,27 @@ def _open_directory(path: str) -> Source:
         if found.folder_left_out is None:
             set_folder(found, folder, _files_of(found, folder))
         return found
-    weights = model_index.pick_weights(path, names)
-    if weights is None:
-        if latest := open_latest(path, names, lambda step: open_location(step)[0]):
-            return latest
+    weights = pick_weights_or_components(path, _with_subfolders(path, names), variant)
+    if "" in weights:
+        warn_of_later_step(path, names, weights[""])
+    elif latest := open_latest(path, names, lambda step: open_location(step)[0]):
+        return latest
+    elif not weights:
         raise UnsupportedError(
             f"{path!r} is a folder with no checkpoint, run, Zarr group or model weights. Name a file in it."
         )
-    warn_of_later_step(path, names, weights)
-    weights = addresses.join(path, weights)
-    source = _open_file(addresses.open_file(weights), weights)
-    if isinstance(source, ForeignSource):
-        source.read_model_files = partial(model_files.read_folder, folder)
-    set_folder(source, folder, _files_of(source, folder, weights))
+    source = _open_model(path, weights, partial(files_in, folder, weights), variant)
+    set_folder(source, folder, _files_of(source, folder, *_paths(path, weights)))
     return source
+
+
+def _with_subfolders(folder: str, names: list[str]) -> list[str]:
+    """Only a pipeline's are listed, and none if the usual weights lie at its top."""
+    store = addresses.store_for(folder)
+    if PIPELINE_MARKS.isdisjoint(names) or not set(USUAL_NAMES).isdisjoint(names):
+        return names
+    subfolders = [name for name in names if store.is_folder(store.join(folder, name))]
+    return names + [f"{name}/{inner}" for name in subfolders for inner in store.names(store.join(folder, name))]
 
 
 def _open_sharded(path: str, names: list[str]) -> Source | None:
@@ -216,7 +251,7 @@ def _files_of(source: Source, folder: str, *index: str) -> Callable[[str], bool]
 
 def _names_in(folder: str) -> list[str]:
     names = addresses.store_for(folder).names(
-        folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *model_index.USUAL_NAMES)
+        folder, guesses=(INDEX_NAME, "zarr.json", ".zgroup", ".zarray", *USUAL_NAMES)
     )
     if not names and addresses.store_for(folder).is_remote:
         raise MissingFileError(f"{folder!r} does not exist. Check the address.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..arrays.source import Source
 from ..delta.hints import follow_hint
 from ..delta.link import HOW_TO_POINT, BaseLink, describe, mismatch
-from ..errors import CheckpointError, MissingFileError, UnsupportedError, damaged
+from ..errors import CheckpointError, MissingFileError, UnsupportedError, UsageError, damaged
+from ..foreign.folder_source import FolderSource
 from ..format.limits import MAX_CHAIN
 from ..format.manifest import BaseReference
 from ..storage import addresses
@@ -21,6 +22,7 @@ def open_source(
     require_base: bool = True,
     above: tuple[object, ...] = (),
     storage_options: StorageOptions = None,
+    variant: str | None = None,
 ) -> Source:
     """Open a source and, if it is a delta, its whole chain of bases. A `base` that is open already stays the caller's.
 
@@ -30,8 +32,10 @@ def open_source(
     location, base = addresses.with_options(location, storage_options), addresses.with_options(base, storage_options)
     if storage_options is None and isinstance(location, Url):
         storage_options = {location.scheme: location.options}
-    source, lasting = open_location(location)
+    source, lasting = open_location(location, variant)
     try:
+        if variant is not None and not isinstance(source, FolderSource):
+            raise UsageError(f"{source.label!r} is no model's folder, and so has no variants. Leave out variant=.")
         if isinstance(source, OwnSource) and (reference := base_reference(source)) is not None:
             source.link = _link(source, reference, base, above, storage_options)
             if require_base:
@@ -40,7 +44,7 @@ def open_source(
         source.close()
         raise
     given = source.link.base if isinstance(source, OwnSource) and source.link and base is not None else None
-    source.reopen = (_reopen, (lasting, given, source.version, storage_options))
+    source.reopen = (_reopen, (lasting, given, source.version, storage_options, variant))
     return source
 
 
@@ -99,8 +103,10 @@ def _through_hint(
     return None
 
 
-def _reopen(location: str | bytes, base: Source | None, version: object, options: StorageOptions) -> Source:
-    source = open_source(location, base, storage_options=options)
+def _reopen(
+    location: str | bytes, base: Source | None, version: object, options: StorageOptions, variant: str | None = None
+) -> Source:
+    source = open_source(location, base, storage_options=options, variant=variant)
     if source.version != version:
         source.close()
         raise replaced(source.label)

@@ -12,12 +12,14 @@ from ..containers.chunk_table import ChunkTable
 from ..delta.decoding import DeltaArray
 from ..delta.link import BaseLink
 from ..errors import damaged
+from ..foreign.folder import BYTE, Folder, HasFolder, PackedFolder
+from ..format.folder import FOLDER_PATH, MAX_LISTING_BYTES
 from ..format.manifest import decode_manifest, plain_text
 from ..format.paths import is_safe_path
 from ..format.tree_json import decode_metadata, decode_tree
 
 
-class StoredSource(Source):
+class StoredSource(Source, HasFolder):
     def __init__(self, container: ContainerReader) -> None:
         self.container = container
         self.format, self.label, self.path = container.name, container.label, container.path
@@ -56,6 +58,19 @@ class StoredSource(Source):
             raise damaged(self.label, f"{name!r} needs a base, but names none")
         base = (plain_text(counterpart, self.label), array_number)
         return DeltaArray(name, entry, self.container, self.table, self.link, base)
+
+    def packed_folder(self) -> PackedFolder | None:
+        if (reference := self.manifest.folder) is None:
+            return None
+        array = self._array(FOLDER_PATH, reference.array, 0)
+        is_bytes = type(array) is StoredArray and array.dtype is BYTE and len(array.shape) == 1
+        if not is_bytes or reference.listing > min(array.nbytes, MAX_LISTING_BYTES):
+            raise damaged(self.label, "the array of its folder does not fit its manifest")
+        return PackedFolder(array, reference.listing)
+
+    def folder(self) -> Folder:
+        packed = self.packed_folder()
+        return packed.unpacked(self.label) if packed else Folder()
 
     def tree(self) -> Any:
         return decode_tree(self.manifest.tree, len(self.names), self.label)

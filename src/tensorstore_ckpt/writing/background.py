@@ -23,7 +23,7 @@ _writers: weakref.WeakKeyDictionary[SharedMemory, WriterProcess] = weakref.WeakK
 
 def save_in_writer(session: Session, state: Any) -> SaveReport:
     """`session.save(state)`, for a state that may be a snapshot."""
-    if session.path is not None and (memory := _memory_of(state)):
+    if session.path is not None and session.folder is None and (memory := _memory_of(state)):
         job = partial(_save, session.copy_for_writer(), state, session.progress.is_shown)
         try:
             outcome = _run(memory, job, {"progress": session.progress.move_to, "last_check": session.last_check})

@@ -13,6 +13,7 @@ import msgspec
 from ..containers.base import SmallArrays
 from ..format.encodings import Kind, Quantized
 from ..format.features import tree_features
+from ..format.folder import FOLDER_PATH
 from ..format.identity import array_hash, checkpoint_id, small_array_hashes
 from ..format.layout import Layout
 from ..format.manifest import (
@@ -22,6 +23,7 @@ from ..format.manifest import (
     ArrayColumns,
     BaseReference,
     EscapedText,
+    FolderReference,
     Manifest,
     TableSummary,
     TensorColumns,
@@ -67,6 +69,7 @@ class Catalog:
         self._layouts: dict[Layout, int] = {}
         self._hashes: list[bytes] = []
         self._paths = PathAllocator()
+        self._folder: FolderReference | None = None
 
     def add_tensor(self, name: str, kind: Kind) -> list[str]:
         """Returns the paths of its arrays, which must then be added in order."""
@@ -81,6 +84,12 @@ class Catalog:
         paths = self._paths.allocate_many(names)
         self._arrays.path += paths
         return paths
+
+    def add_folder(self, listing_bytes: int) -> str:
+        """Returns the path of its array, which must be added next."""
+        self._folder = FolderReference(len(self._arrays.path), listing_bytes)
+        self._arrays.path.append(self._paths.allocate(FOLDER_PATH))
+        return self._arrays.path[-1]
 
     def _add_names(self, names: Iterable[str], kinds: Iterable[Kind], first_arrays: Iterable[int]) -> None:
         self._names += names
@@ -142,4 +151,5 @@ class Catalog:
             arrays=self._arrays,
             table=TableSummary(len(self.table) // ROW.size, page_checksums(self.table)),
             base=base if is_delta else None,
+            folder=self._folder,
         )

@@ -22,7 +22,9 @@ from ..arrays.tensor_data import TensorData
 from ..codecs.extension import free_buffers
 from ..delta.base import Base
 from ..errors import storage_errors, warn
+from ..foreign.folder import PackedFolder
 from ..format.encodings import Kind, Packed
+from ..format.folder import FOLDER_PATH
 from ..format.manifest import BaseReference, encode_manifest
 from ..format.table import RESIDUAL, SAME
 from ..format.tree_json import encode_metadata
@@ -31,7 +33,8 @@ from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
 from ..parallel import Workers, ranks_on_this_machine, thread_count
 from ..progress import Progress
-from ..reading.checkpoint import open_any
+from ..reading.checkpoint import open_any, opened
+from ..reading.stored_source import StoredSource
 from ..state.live import LiveSource
 from ..storage.addresses import with_options
 from . import small_tensors
@@ -85,6 +88,10 @@ class Session:
         self._lossy: LossySource | None = None
         self._losses: dict[str, TensorLoss] = {}
         self._raw_bytes = 0
+        #: The files of a model's folder, to store after the tensors.
+        self.folder: PackedFolder | None = None
+        # A checkpoint that is saved over itself keeps those too, unless `convert` has chosen them.
+        self.keeps_folder = True
         #: Once it is committed: of options that had little or no effect.
         self.warnings = SaveWarnings([], [])
         self._chooser = Chooser(options.codec, options.level, options.chunk_size, self._container.stored_codec)
@@ -96,13 +103,13 @@ class Session:
         # A `Writer` adds many tensors of one source, which may have thousands of files.
         self._cleared: weakref.WeakSet[Source] = weakref.WeakSet()
         wait_before_writing(self.path, not isinstance(options.base, Source | None))  # A `Source` is open already.
-        with contextlib.ExitStack() as opened:
+        with contextlib.ExitStack() as stack:
             self._base = None
             if options.base is not None:
                 self._base = Base(
-                    opened.enter_context(open_any(options.base, "base", options.storage_options)), self.path
+                    stack.enter_context(open_any(options.base, "base", options.storage_options)), self.path
                 )
-            self._opened = opened.pop_all()
+            self._opened = stack.pop_all()
 
     def copy_for_writer(self) -> Callable[[Callable[[int, int | None], None], Callable[[], None]], Session]:
         """What makes the same session in another process, given its `progress` and its `last_check`."""
@@ -125,8 +132,13 @@ class Session:
         """Refuse to replace a file that lazy tensors of the state need, unless the copy can stand in for it."""
         if self.path is not None:
             for lazy in source.lazy_sources().difference(self._cleared):
-                if protect_source(lazy, self.path, as_ours=True) and self._keeps_metadata:
-                    self._metadata = encode_metadata(lazy.metadata())
+                if protect_source(lazy, self.path, as_ours=True):
+                    if self._keeps_metadata:
+                        self._metadata = encode_metadata(lazy.metadata())
+                    if self.keeps_folder and isinstance(lazy, StoredSource) and lazy.manifest.folder:
+                        # The caller may close its own before a background save gets to the files.
+                        again = self._opened.enter_context(opened(self.path, require_base=False))
+                        self.folder = again.packed_folder() if isinstance(again, StoredSource) else None
                 self._cleared.add(lazy)
 
     def plan(self, source: Source, whole: bool = True) -> list[TensorPlan | SmallRun]:
@@ -206,18 +218,29 @@ class Session:
 
     def commit(self, tree: Any, reference: BaseReference | None = None) -> SaveReport:
         self._pipeline.drain()
+        raw = self._pipeline.raw_bytes.copy()
+        if self.folder is not None:
+            self._write_folder(self.folder)
         self.last_check()
         reference = self._base.reference if self._base else reference
         manifest = self._catalog.manifest(self._write_id, tree, self._metadata, reference)
         with storage_errors(f"write {self._container.label!r}"):
             stored_bytes = self._container.commit(encode_manifest(manifest), self._catalog.table)
         self.progress.close()
-        raw, tensors = self._pipeline.raw_bytes, len(manifest.tensors.name)
+        tensors = len(manifest.tensors.name)
         about_base = self._base.warnings(raw[SAME] + raw[RESIDUAL], raw.total()) if self._base else []
         self.warnings = SaveWarnings(self._rules.warnings() + cast_warnings(self._losses), about_base)
         return SaveReport(
             manifest.id, tensors, self._raw_bytes, stored_bytes, self.seconds, raw[SAME], raw[RESIDUAL], self._losses
         )
+
+    def _write_folder(self, folder: PackedFolder) -> None:
+        """Files are no numbers: whatever the tensors' codec, zstd is the one for them."""
+        codec = "none" if self._options.codec == "none" else "zstd"
+        choice = Chooser(codec, None, None, self._container.stored_codec).choose(FOLDER_PATH, folder.array, None, None)
+        path = self._catalog.add_folder(folder.listing_bytes)
+        self._pipeline.add(ArrayPlan(FOLDER_PATH, folder.array, choice, {}), path)
+        self._pipeline.drain()
 
     def save(self, state: Any) -> SaveReport:
         """Write and commit a whole state or its snapshot, then close."""
@@ -225,7 +248,7 @@ class Session:
             source = LiveSource.of(state)
             self.protect(source)
             plans = self.plan(source)
-            self.begin(sum([plan.nbytes for plan in plans]))
+            self.begin(sum([plan.nbytes for plan in plans]) + (self.folder.array.nbytes if self.folder else 0))
             for plan in plans:
                 self.write(plan)
             report = self.commit(source.node)

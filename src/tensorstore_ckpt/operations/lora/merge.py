@@ -15,7 +15,8 @@ from ...arrays.source import Source
 from ...arrays.tensor_data import TensorData, same_values
 from ...caching import cached_property
 from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
-from ...foreign.model_files import ADAPTER_CONFIG, FILES_KEY, is_tokenizer_file, unpack_files
+from ...foreign.folder import Folder, HasFolder, folder_of
+from ...foreign.model_files import ADAPTER_CONFIG, FILES_KEY, is_model_file, is_tokenizer_file, unpack_files
 from ...format.dtypes import NDArray
 from ...format.encodings import Kind
 from ...format.grid import Box
@@ -24,7 +25,7 @@ from ...frameworks.registry import framework_named
 from ...reading.checkpoint import AnySource, Checkpoint, open_any, opened
 from ...reading.views import model_part
 from ...storage.text import decode_text
-from ..convert import kept_metadata
+from ..kept_files import folder_for, kept_metadata
 from .config import LoraConfig, parse_config
 from .placing import name_mapping, square_is_transposed
 from .step import adapter_of_step
@@ -71,7 +72,7 @@ class _MergedArray(Array):
         out[...] = convert(merged, self.dtype.numpy).view(self.dtype.carrier)
 
 
-class _MergedSource(Source):
+class _MergedSource(Source, HasFolder):
     format = "merged"
 
     def __init__(
@@ -232,8 +233,15 @@ class _MergedSource(Source):
             metadata[FILES_KEY] = {n: data for n, data in kept if not (has_tokenizer and is_tokenizer_file(n))} | files
         return metadata
 
+    def folder(self) -> Folder:
+        folder, kept = folder_for(self._base, exact=False), self.metadata().get(FILES_KEY, ())
+        trained = kept_metadata(self._adapter)[FILES_KEY] if self._is_step else {}
+        if any(is_tokenizer_file(name) for name in trained):
+            folder = folder.without(lambda name: is_model_file(name) and is_tokenizer_file(name), asked=True)
+        return folder.without(kept.__contains__, asked=True)
+
     def left_out(self, kept: Collection[str]) -> list[str]:
-        return self._base.left_out(kept) + self._adapter.left_out([ADAPTER_CONFIG])
+        return self._base.left_out([*kept, *folder_of(self._base).files]) + self._adapter.left_out([ADAPTER_CONFIG])
 
     def stored_bytes(self) -> int:
         return self._base.stored_bytes() + self._adapter.stored_bytes()

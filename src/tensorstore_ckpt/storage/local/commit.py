@@ -126,13 +126,18 @@ class TemporaryFolder(_Temporary, StagedFolder):
             for trial in trials:
                 os.rmdir(trial)
 
-    def begin(self, key: str, most_bytes: int) -> FileOutput:
-        self._end_file()
+    def place(self, key: str) -> str:
+        """Where a file goes, once its folders have been made."""
         *folders, path = accumulate(key.split("/"), os.path.join, initial=self.temporary)
         for folder in folders:
             if folder not in self._paths:
                 os.mkdir(folder)
                 self._paths[folder] = None
+        return path
+
+    def begin(self, key: str, most_bytes: int) -> FileOutput:
+        self._end_file()
+        path = self.place(key)
         self._paths[path] = None
         self._output = FileOutput(path, self._flushes)
         return self._output
