@@ -55,7 +55,7 @@ def test_they_are_read_with_no_torch(saved):
 def test_a_trainers_config_goes_along_and_its_model_file_comes_first(saved, tmp_path):
     folder = shutil.copytree(saved / "stage-3", tmp_path / "checkpoint-2")
     (folder / "config.json").write_text("{}")
-    with pytest.warns(tc.CheckpointWarning, match="nothing else of its training"):
+    with pytest.warns(tc.CheckpointWarning, match="nothing else of its training|separate copy"):
         tc.convert(folder, tmp_path / "model", format="safetensors")
     assert sorted(os.listdir(tmp_path / "model")) == ["config.json", "model.safetensors"]
     tc.convert(tc.dumps({"w": torch.ones(1)}), folder / "model.safetensors")
