@@ -296,14 +296,17 @@ def test_damage_falls_back_to_the_other_untrimmed_step(tmp_path):
         assert_trimmed(filled(tmp_path, [5]), [1, 2, 3])
 
 
-def test_a_trimmed_step_needs_no_feature_but_stops_the_manager_of_release_1_0(tmp_path):
+def test_a_trimmed_step_needs_no_feature_but_stops_the_manager_of_release_1_0(tmp_path, tsckpt, monkeypatch):
     run = filled(tmp_path, trim_older_to="model")
     with zipfile.ZipFile(run.path(1)) as archive:
         manifest = json.loads(archive.read("__tsckpt__/manifest.json"))
     record = manifest["metadata"][STEP_KEY]
     assert (manifest["features"], record["version"], record["trimmed_to"]) == ([], 2, ["model"])
-    with pytest.raises(tc.UsageError, match="trimmed steps. Upgrade"):
-        Policy.from_plain(record["policy"])  # As that release does with every step, before it changes anything.
+    assert Policy.from_plain(record["policy"]) == Policy(2, 1, None, ("model",))
+    assert '"trimmed_to": ["model"]' in tsckpt("info", run.path(1))
+    monkeypatch.setattr(step_files, "_TRIMMED_VERSION", step_files.RUN_VERSION)  # That release knows no other.
+    with pytest.raises(tc.UnsupportedError, match="version 2"):
+        tc.CheckpointManager(tmp_path)
 
 
 def test_a_kill_before_the_history_hears_of_it_keeps_later_metrics(tmp_path, tsckpt):

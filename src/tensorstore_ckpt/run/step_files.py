@@ -43,9 +43,8 @@ from .subtrees import listed
 
 # Of the run's layout: its names, the record in each step, and the history.
 RUN_VERSION = 1
+# Release 1.0 refuses a run with such a step, which it would otherwise resume from.
 _TRIMMED_VERSION = 2
-# Release 1.0 reads no version, and would resume from a trimmed step. It refuses this policy, and prints the text.
-_POLICY_FOR_1_0 = {"keep_last": "This run has trimmed steps. Upgrade.", "keep_every": None, "keep_best": None}
 _COPIES_AT_ONCE = 8
 
 
@@ -109,8 +108,8 @@ def step_record(
 
 
 def trimmed_record(record: Mapping[str, Any], subtrees: tuple[str, ...]) -> dict[str, Any]:
-    policies = {"policy": _POLICY_FOR_1_0, "saved_policy": record["policy"]}
-    return {**record, "version": _TRIMMED_VERSION, "trimmed_to": list(subtrees), **policies}
+    """`trimmed_to` comes first, since `tsckpt info` shows only the start of a long value."""
+    return {"trimmed_to": list(subtrees), **record, "version": _TRIMMED_VERSION}
 
 
 def recorded_metadata(metadata: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -143,8 +142,7 @@ def read_step(names: Names, step: int, path: str) -> StepFile | None:
             "trimmed_to": trimmed_to({STEP_KEY: record}),
         }
         outside_base, sharded = reference is not None and base is None, isinstance(source, ShardedSource)
-        policy = Policy.from_plain(record.get("saved_policy") or record["policy"])
-        return StepFile(event, policy, record["best_metrics"], outside_base, sharded)
+        return StepFile(event, Policy.from_plain(record["policy"]), record["best_metrics"], outside_base, sharded)
 
 
 def _raw_bytes(source: OwnSource) -> int:
