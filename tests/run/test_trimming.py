@@ -336,7 +336,14 @@ def test_gc(tmp_path, tsckpt):
     assert trimmed(run) == [1, 2, 4]
 
 
-def sharded_run(folder, steps):
+def matrices(step):
+    return {
+        "optimizer": weights((30, 9), seed=step),
+        "model": {"w": weights((90, 99)), "b": weights((9, 9), seed=step)},
+    }
+
+
+def sharded_run(folder, steps, state=matrices, save_first=save_sharded):
     """Two ranks' steps, of which all but the first and the last are deltas."""
     for step in steps:
         base = None if step in (steps[0], steps[-1]) else steps[0]
@@ -344,15 +351,9 @@ def sharded_run(folder, steps):
             {"step": step, "time": 1.0, "epoch": None, "metrics": {}}, base, Policy(1, 1), {}
         )
         path, base = (number and f"{folder}/step-{number:08}.tsckpt" for number in (step, base))
-        save_sharded(matrices(step), path, metadata={STEP_KEY: record}, base=base)
+        save = save_first if step == steps[0] else save_sharded
+        save(state(step), path, metadata={STEP_KEY: record}, base=base)
     return tc.CheckpointManager(folder, readonly=True)
-
-
-def matrices(step):
-    return {
-        "optimizer": weights((30, 9), seed=step),
-        "model": {"w": weights((90, 99)), "b": weights((9, 9), seed=step)},
-    }
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
@@ -376,6 +377,21 @@ def test_sharded_steps_under_the_hands_of_a_follower(tmp_path, tsckpt, monkeypat
     assert (len(reads), follower.history[1].base) == (3, 1)
     assert_same(follower.load(), matrices(3))
     assert in_bucket or len(visible_files(follower.path(1))) == 3
+
+
+@pytest.mark.parametrize(("base_is_sharded", "features"), [(True, ["delta", "piecewise_base"]), (False, ["delta"])])
+def test_a_trimmed_sharded_delta_has_no_stale_id_and_lists_its_feature(tmp_path, tsckpt, base_is_sharded, features):
+    def state(step):  # The pieces of a delta can use a single file only for the tensors that they hold whole.
+        return matrices(step) | {"model": matrices(step)["model"] | {"whole": weights(9000)}}
+
+    run = sharded_run(tmp_path, [1, 2, 3], state, save_sharded if base_is_sharded else tc.save)
+    tsckpt("gc", tmp_path, "--trim-older-to", "model")
+    assert (trimmed(run), run.history[1].base) == ([1, 2], 1)
+    with tc.open(run.path(2)) as step:
+        source = step._source
+        bases = [source.index.base, *(source.piece(rank).manifest.base for rank in source.piece_ids)]
+        assert (source.index.features, {base.id for base in bases if base}) == (features, {None})
+    assert_same(run.load(2), {"model": state(2)["model"]})
 
 
 def test_a_bucket(s3, monkeypatch):

@@ -33,6 +33,7 @@ FOLDERS = {
     "features/sparse_residual": _listed(sparse_residual.write),
     "features/typed_values": _listed(tree_features.write_values),
     "features/composite_tensors": _listed(tree_features.write_composites),
+    "features/piecewise_base": _listed(sharded.write_piecewise_base),
     f"published/v{LAYOUT_VERSION}": published.write,
 }
 

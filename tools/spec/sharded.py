@@ -13,12 +13,12 @@ from unittest import mock
 import numpy as np
 
 import tensorstore_ckpt as tc
-from tensorstore_ckpt.format.index import INDEX_NAME
+from tensorstore_ckpt.format.index import INDEX_NAME, PIECEWISE_FEATURE
 from tensorstore_ckpt.sharded import attempt
 
 from .. import simulated_ranks
 from ..simulated_ranks import boxes_between, held
-from .cases import Cases, noise, sealed, unvarying
+from .cases import Cases, forged_manifest, noise, sealed, unvarying
 from .invalid import _setting
 from .valid import moved
 
@@ -95,3 +95,32 @@ def _write_invalid(cases: Cases) -> None:
 def write(cases: Cases) -> None:
     _write_valid(cases)
     _write_invalid(cases)
+
+
+def write_piecewise_base(cases: Cases) -> None:
+    """As after trimming: the base no longer holds all that it did when the delta was saved."""
+    kept = {"blocks": noise("f4", (20, 12), "blocks", 64)}
+    changed, other = ({"blocks": moved(kept["blocks"], 9, seed)} for seed in ("changed", "other"))
+
+    def write_pair(file: str, rest_of_base: dict[str, Any], features: list[str]) -> str | None:
+        base = cases.folder / f"{file}.base"
+        _save(cases, f"{file}.base", kept | {"x": noise("u2", (8,), "x")})
+        with forged_manifest(lambda piece: piece.get("base", {}).update(id=None)):
+            delta = _save(cases, file, changed, base=base)
+        _forging("base", "id", to=None)(cases.folder / file)
+        _forging("features", to=features)(cases.folder / file)
+        shutil.rmtree(base)
+        _save(cases, f"{file}.base", rest_of_base)
+        return delta.id
+
+    features = ["delta", PIECEWISE_FEATURE]
+    about = "Each piece is a delta of the base's piece, and the base has another id by now"
+    cases.note_valid("valid/delta", about, changed, None, write_pair("valid/delta", kept, features))
+    cases.listing["valid"][-1]["optional"] = "sharded"
+    for file, reason, rest_of_base, listed in (
+        ("invalid/undeclared", "Without the feature, the base of a piece is the whole base", kept, ["delta"]),
+        ("invalid/other-values", "The base's pieces have other values", other, features),
+    ):
+        write_pair(file, rest_of_base, listed)
+        case = {"file": file, "error": "base mismatch", "reason": reason, "optional": "sharded"}
+        cases.listing["invalid"].append(case)

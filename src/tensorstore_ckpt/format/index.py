@@ -21,6 +21,8 @@ from .sealing import unseal
 from .tiling import MAX_LISTED_BOXES, Tiling
 
 INDEX_NAME = "tsckpt-index.json"
+# Each piece is a delta of the base's piece of its rank, though the index has no id of that base.
+PIECEWISE_FEATURE = "piecewise_base"
 
 # A piece, or the temporary file of one.
 _PIECE = re.compile(r"piece-([0-9a-f]{32})-[0-9]{5,}\.tsckpt|\.piece-([0-9a-f]{32})-[0-9]{5}.*\.[0-9a-f]{32}\.tmp")
@@ -107,7 +109,7 @@ def encode_index(index: Index) -> bytes:
 
 
 def decode_index(data: bytes, label: str) -> Index:
-    index = unseal(data, Index, _Preamble, {DELTA_FEATURE, *TREE_FEATURES}, label, "index")
+    index = unseal(data, Index, _Preamble, {DELTA_FEATURE, PIECEWISE_FEATURE, *TREE_FEATURES}, label, "index")
     if flaw := _flaw(index):
         raise damaged(label, f"its index has {flaw}")
     return index

@@ -16,7 +16,7 @@ from ..errors import CheckpointError, MissingFileError, damaged, naming_tensor
 from ..format.dtypes import DTYPES
 from ..format.encodings import Kind, RandomKey
 from ..format.grid import box_shape, clipped_grid
-from ..format.index import INDEX_NAME, Index, decode_index, piece_name
+from ..format.index import INDEX_NAME, PIECEWISE_FEATURE, Index, decode_index, piece_name
 from ..format.limits import MAX_MANIFEST_BYTES
 from ..format.manifest import BaseReference, plain_text
 from ..format.tiling import box_name
@@ -112,13 +112,11 @@ class ShardedSource(Source):
         if piece.manifest.base is not None:
             if self.link is None:
                 raise damaged(self.label, f"the piece of rank {rank} needs a base, but the index names none")
-            base = self._base_of_piece(self.link, rank, piece.manifest.base)
-            piece.link = BaseLink(self.label, piece.manifest.base, base, owner=False)
+            piece.link = BaseLink(self.label, piece.manifest.base, self._base_of_piece(self.link, rank), owner=False)
         return piece
 
-    def _base_of_piece(self, link: BaseLink, rank: int, own: BaseReference) -> Source | CheckpointError:
-        is_of_trimmed_step = link.reference.id is None and own.id is not None
-        if isinstance(link.base, ShardedSource) and (link.confirmed or is_of_trimmed_step):
+    def _base_of_piece(self, link: BaseLink, rank: int) -> Source | CheckpointError:
+        if isinstance(link.base, ShardedSource) and (link.confirmed or PIECEWISE_FEATURE in self.index.features):
             try:
                 return link.base.piece(rank)
             except CheckpointError as error:  # It fails only the reads that need it.

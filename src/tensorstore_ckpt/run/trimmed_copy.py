@@ -13,7 +13,7 @@ from ..arrays.stored import StoredArray
 from ..delta.decoding import DeltaArray
 from ..errors import UsageError, damaged
 from ..foreign.model_files import ADAPTER_CONFIG, FILES_KEY
-from ..format.index import JoinedColumns, PieceColumns, index_id, new_write_id, piece_name
+from ..format.index import PIECEWISE_FEATURE, JoinedColumns, PieceColumns, index_id, new_write_id, piece_name
 from ..format.manifest import DELTA_FEATURE, STEP_KEY, BaseReference
 from ..format.tiling import box_name
 from ..format.tree import TensorRef
@@ -120,14 +120,16 @@ class _Cut:
     def write(self, last_check: Callable[[], None]) -> None:
         record = trimmed_record(self._metadata[STEP_KEY], self._subtrees)
         metadata = encode_metadata(self._metadata | {STEP_KEY: record})
-        reference = base_reference(self.source)
-        if reference is not None and self._step.has_base:
-            reference = BaseReference(None, reference.hint)  # The base's id changes when that is trimmed in turn.
+        reference = self._lasting(base_reference(self.source))
         if isinstance(self.source, ShardedSource):
             self._write_sharded(self.source, metadata, reference, last_check)
         else:
             session = Session(self._step.path, metadata, SaveOptions(container="file", threads=1), last_check)
             self._copy(self.files[None], session, self.view.tree(), reference)
+
+    def _lasting(self, reference: BaseReference | None) -> BaseReference | None:
+        """The ids of a base in the run, and of its pieces, change when that is trimmed in turn."""
+        return BaseReference(None, reference.hint) if reference is not None and self._step.has_base else reference
 
     def _copy(self, file: _File, session: Session, tree: Any, reference: BaseReference | None) -> Any:
         arrays, tied = file.all_arrays(), {name: names for names in file.distinct().values() for name in names}
@@ -157,18 +159,19 @@ class _Cut:
             stored=[self._stored[old.stored[index]] for index in self._indexes],
         )
         is_delta = any(isinstance(array, DeltaArray) for file in self.files.values() for array in file.all_arrays())
+        is_piecewise = is_delta and self._step.has_base and isinstance(source.base, ShardedSource)
         try:
             for rank in filter(self.files.__contains__, source.piece_ids):
                 file, path = self.files[rank], addresses.join(source.folder, piece_name(write_id, rank))
                 tree = {name: TensorRef(number) for number, name in enumerate(file.tensors)}
                 session = Session(path, None, SaveOptions(container="file", threads=1))
-                report = self._copy(file, session, tree, file.source.manifest.base)
+                report = self._copy(file, session, tree, self._lasting(file.source.manifest.base))
                 pieces.rank.append(rank)
                 pieces.id.append(report.id)
                 pieces.size.append(report.stored_bytes)
             index = msgspec.structs.replace(
                 source.index,
-                features=[DELTA_FEATURE] * is_delta,
+                features=[DELTA_FEATURE] * is_delta + [PIECEWISE_FEATURE] * is_piecewise,
                 id=index_id(source.index.tilings, tensors, pieces),
                 write_id=write_id,
                 metadata=metadata,

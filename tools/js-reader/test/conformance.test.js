@@ -170,3 +170,4 @@ testFolder("v1", REASONS);
 testFolder("features/sparse_residual", SPARSE_REASONS);
 testFolder("features/typed_values", {}, /is malformed/);
 testFolder("features/composite_tensors", {}, /\$composite node is malformed/);
+testFolder("features/piecewise_base", {});
