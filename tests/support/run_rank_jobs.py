@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import threading
+import time
 import warnings
 from unittest import mock
 
@@ -20,6 +21,7 @@ import tensorstore_ckpt as tc
 from support import assert_same, damage_chunk, weights
 from support.rank_jobs import Trainer, die_at_next_write, disk_full, gathered
 from support.writers import children, forbid_the_thread, large_state
+from tensorstore_ckpt.run import trimming as trimming_module
 from tensorstore_ckpt.storage.local.writeback import FileOutput
 
 
@@ -120,6 +122,27 @@ def trimming(rank, folder, **options):
             assert_same(gathered(run.load(step, into=sharded_at(99), prefix="model")), whole_at(step))
             assert list(run.load(step)) == ["model", "stage1"]
         assert [record.base for record in run.history if record.trimmed_to] == [None, 1, 1]
+
+
+def end_of_trimming(rank, folder):
+    """The first rank trims alone, but all wait for it when they close, and all get its warnings in the same call."""
+    trim_step = trimming_module.trim_step
+
+    def slow(*arguments):
+        time.sleep(0.2)
+        return trim_step(*arguments)
+
+    with manager(folder, keep_last=1, keep_every=1) as run:
+        run.save(1, {"net": sharded_at(1)})
+    run = manager(folder, trim_older_to="model")
+    run.save(2, {"model": sharded_at(2), "other": 2})
+    run._ranks._queue.wait()
+    run.record(2, {"loss": 1})
+    with pytest.warns(tc.CheckpointWarning, match="Step 1 was not trimmed"):
+        run.wait()
+    with mock.patch.object(trimming_module, "trim_step", slow), run:
+        run.save(3, {"model": sharded_at(3), "other": 3})
+    assert_same(tc.load(run.path(2)), {"model": whole_at(2)})
 
 
 def retention_and_deltas(rank, folder, **options):
@@ -262,7 +285,7 @@ def outage(rank, folder):
 
 def all_checks(rank, folder):
     """In one job, since a group is slow to start."""
-    for check in (damage, agreement, failures, outage, trimming):
+    for check in (damage, agreement, failures, outage, trimming, end_of_trimming):
         check(rank, folder / check.__name__)
     trimming(rank, folder / "trimming in the background", background=True)
     return retention_and_deltas(rank, folder / "run")

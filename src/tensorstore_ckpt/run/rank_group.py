@@ -67,6 +67,9 @@ class RankGroup(SingleProcess):
         self._pending: _PendingStep | None = None
         # Only the first rank has it.
         self._plan: StepPlan | None = None
+        # Whether the first rank may be trimming. It holds the warnings back until all the ranks can get them.
+        self._is_trimming = False
+        self._trimming_warnings: list[str] = []
 
     def attach(self, run: Run) -> None:
         super().attach(run)
@@ -219,6 +222,15 @@ class RankGroup(SingleProcess):
             self._complete(self._pending, block)
         if self._process.is_current:
             self._queue.settle(block)  # The first rank's trimming.
+            if block and self._is_trimming:
+                self._end_trimming()
+
+    def _end_trimming(self) -> None:
+        """Once the first rank has waited for it. The others wait here, or they would read a step that is replaced."""
+        self._is_trimming = False
+        self.run.writer.warnings += self._trimming_warnings
+        self._trimming_warnings.clear()
+        self.on_first_rank(lambda: None, changes_steps=False)
 
     def _complete(self, pending: _PendingStep, block: bool) -> None:
         resumed = time.perf_counter()
@@ -251,11 +263,11 @@ class RankGroup(SingleProcess):
             self._plan = writer.without_base(plan(), error)
             return self._plan is not None
 
-        def finish() -> None:
+        def finish() -> bool:
             stalled = None if resumed is None else (pending.stalled or 0) + time.perf_counter() - resumed
             writer.add_warnings(plan(), save.warnings, save.base_warnings)
             writer.finish(plan(), report, pending.started, stalled, sharded=True)
-            self._start_trimming(report)
+            return self._start_trimming(report, self._trimming_warnings)
 
         save = pending.save
         try:
@@ -265,7 +277,7 @@ class RankGroup(SingleProcess):
                 raise
             save = self._start(pending.rank_state, pending.step, None, background=False)
             report = commit(save)
-        self.on_first_rank(finish)
+        self._is_trimming = self.on_first_rank(finish)
         return replace(report, seconds=time.perf_counter() - pending.started)
 
     def finish(self, ranks_in_sync: bool) -> None:
@@ -277,6 +289,11 @@ class RankGroup(SingleProcess):
             self._pending.save.abandon()
             self._pending = None
         self._queue.settle()
+        if self._is_trimming and ranks_in_sync:
+            # Nothing is lost if a rank has gone, or if the group was destroyed first, for which torch has a ValueError.
+            with contextlib.suppress(CheckpointError, ValueError):
+                self._end_trimming()
+        self._is_trimming = False
 
     @property
     def is_saving(self) -> bool:

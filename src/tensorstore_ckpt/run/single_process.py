@@ -92,7 +92,7 @@ class SingleProcess:
         event = run.prepare_save(request, sharded=False)
         if not background:
             report = run.writer.write(state, event, check, started, None)
-            self._start_trimming(report)
+            self._start_trimming(report, run.writer.warnings)
             return report
         pool, buffers = self._pool, self._pool.take()
         snapshot = buffers.capture(state, self._threads)
@@ -103,7 +103,7 @@ class SingleProcess:
         def write() -> SaveReport:
             try:
                 report = run.writer.write(snapshot, event, check_in_writer, started, stalled)
-                run.writer.trim(snapshot)
+                run.writer.warnings.extend(run.writer.trim(snapshot))
                 return report
             finally:
                 pool.give_back(buffers)
@@ -111,16 +111,17 @@ class SingleProcess:
         self._queue.start(write, f"step {event['step']}")
         return None
 
-    def _start_trimming(self, report: SaveReport) -> None:
-        """As the rest of that save: whatever waits for a background save waits for this too."""
+    def _start_trimming(self, report: SaveReport, warnings: list[Any]) -> bool:
+        """As the rest of that save: whatever waits for a background save waits for this too. False if it is off."""
         writer = self.run.writer
 
         def trim() -> SaveReport:
-            writer.trim()
+            warnings.extend(writer.trim())
             return report
 
         if writer.policy.trim_older_to:
             self._queue.start(trim, "the trimmed steps")
+        return bool(writer.policy.trim_older_to)
 
     def load(self, step: int | None, into: Any, options: Mapping[str, Any]) -> Any:
         states = []

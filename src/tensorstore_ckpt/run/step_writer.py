@@ -121,18 +121,20 @@ class StepWriter:
             self._warn_of_absent_metric()
         folder.delete(surplus)
 
-    def trim(self, snapshot: object = None) -> None:
-        """After a save, and off the caller's thread. That save has succeeded, so a failure here only warns."""
+    def trim(self, snapshot: object = None) -> list[str]:
+        """After a save, and off the caller's thread. That save has succeeded, so a failure only gives a warning."""
         if not self.policy.trim_older_to:
-            return
+            return []
+        problems = []
         try:
             for outcome in trim_steps(self._folder, self.policy, self._untrimmable, snapshot=snapshot):
                 if outcome.freed_bytes is None:
                     self._untrimmable.add(outcome.step)
                 if outcome.problem:
-                    self.warnings.append(outcome.problem)
+                    problems.append(outcome.problem)
         except CheckpointError as error:
-            self.warnings.append(f"Trimming stopped, and is tried again after the next save. No step is lost. {error}")
+            problems.append(f"Trimming stopped, and is tried again after the next save. No step is lost. {error}")
+        return problems
 
     def _commit(self, state: Any, plan: StepPlan) -> SaveReport:
         step, options = plan.event["step"], self.options_against(plan.base)
