@@ -16,7 +16,7 @@ from tensorstore_ckpt.codecs import extension
 
 from .children import Child
 from .fuzz_targets import TARGETS, cut_off_the_network
-from .mutation import mutate_bytes, mutate_json
+from .mutation import mutate_bytes
 from .tally import Effort, Fault, Tally, require
 
 _QUICK_INPUTS = 150
@@ -44,7 +44,7 @@ def _mutate_blindly(name: str, folder: Path, seed: int) -> Tally:
     for _ in range(_QUICK_INPUTS):
         data = chooser.choice(target.seeds)
         for _ in range(chooser.choice((1, 1, 2, 3))):
-            mutate = mutate_json if target.is_json and chooser.random() < 0.9 else mutate_bytes
+            mutate = target.mutate if target.mutate and chooser.random() < 0.9 else mutate_bytes
             data = data[:1] + mutate(data[1:], chooser)
         with tally.trial(name, data[:3000]):
             tally.count(name, "accepted" if target.accepts(data) else "refused")

@@ -19,7 +19,6 @@ for name in ("_frames", "_residual") if "SANITIZED_EXTENSIONS" in os.environ els
 
 with atheris.instrument_imports(include=["tensorstore_ckpt"]):
     from .fuzz_targets import TARGETS, cut_off_the_network
-    from .mutation import mutate_json
     from .states import import_the_library
 
     import_the_library()
@@ -34,8 +33,8 @@ def main() -> None:
 
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         chooser = random.Random(seed)
-        if target.is_json and chooser.random() < 0.8:
-            return (data[:1] + mutate_json(data[1:], chooser))[:most]
+        if target.mutate and chooser.random() < 0.8:
+            return (data[:1] + target.mutate(data[1:], chooser))[:most]
         return atheris.Mutate(data, most)
 
     atheris.Setup(sys.argv, target.accepts, custom_mutator=mutate)

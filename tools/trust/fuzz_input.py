@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ class Target(NamedTuple):
     """The first byte of an input picks the variant."""
 
     variants: list[Variant]
-    is_json: bool = False
+    # Changes an input and keeps its syntax.
+    mutate: Callable[[bytes, random.Random], bytes] | None = None
 
     @property
     def seeds(self) -> list[bytes]:

@@ -22,15 +22,17 @@ import numpy as np
 import tensorstore_ckpt as tc
 from tensorstore_ckpt.containers.locator import LOCATOR_BYTES
 from tensorstore_ckpt.errors import MissingFileError
+from tensorstore_ckpt.foreign import torch as torch_format
 from tensorstore_ckpt.format.index import INDEX_NAME
 from tensorstore_ckpt.reading import opener
-from tensorstore_ckpt.reading.checkpoint import opened
 from tensorstore_ckpt.reading.views import narrowed
+from tensorstore_ckpt.storage.files import MemoryFile
 
 from .forging import CONFORMANCE_FILES, Forge, overwrite, sealed, text_of, unsealed
 from .fuzz_codecs import encoder, frame, residuals, sparse_residuals
 from .fuzz_input import Target, Variant
 from .hostile_pickles import archive_of
+from .mutation import mutate_json, mutate_pickle
 from .states import bits, load_in_batches
 from .tally import Fault, require
 
@@ -126,7 +128,7 @@ def locator(folder: Path) -> Target:
 
 
 def manifest(folder: Path) -> Target:
-    return Target([_forged(name, lambda forge: (forge.manifest, forge.with_manifest)) for name in _FILES], True)
+    return Target([_forged(name, lambda forge: (forge.manifest, forge.with_manifest)) for name in _FILES], mutate_json)
 
 
 def tree(folder: Path) -> Target:
@@ -139,7 +141,7 @@ def tree(folder: Path) -> Target:
     branches = [json.loads(re.sub(rb'{"\$tensor":\d+}', b"0", text_of(branch))) for branch in rich["tree"].values()]
     seeds = [{"$tuple": [{"$tensor": 0}, branch]} for branch in branches]
     variants = [Variant(text_of(seed), partial(with_tree, b"tree")) for seed in seeds]
-    return Target([*variants, Variant(text_of(rich["metadata"]), partial(with_tree, b"metadata"))], True)
+    return Target([*variants, Variant(text_of(rich["metadata"]), partial(with_tree, b"metadata"))], mutate_json)
 
 
 def table(folder: Path) -> Target:
@@ -157,7 +159,7 @@ def index(folder: Path) -> Target:
     for name, base in (("sharded", None), ("sharded-delta", CONFORMANCE_FILES / "sharded")):
         path = shutil.copytree(CONFORMANCE_FILES / name, folder / name, dirs_exist_ok=True)
         variants.append(Variant(unsealed((path / INDEX_NAME).read_bytes()), partial(with_index, path, base)))
-    return Target(variants, True)
+    return Target(variants, mutate_json)
 
 
 def torch_file(folder: Path) -> Target:
@@ -175,20 +177,17 @@ def torch_file(folder: Path) -> Target:
             entries = {name: archive.read(name) for name in archive.namelist()}
         name = f"{path.stem}/data.pkl"
         variants.append(Variant(entries[name], partial(with_pickle, entries, name)))
-    return Target(variants)
+    return Target(variants, mutate_pickle)
 
 
 def _read_torch(file: bytes) -> bool:
     with warnings.catch_warnings(action="ignore", category=tc.CheckpointWarning):
-        if read_everything(file):
-            return True
         try:
-            with opened(file) as source:  # What is left without the unknown objects must be as sound.
-                rest = tc.Checkpoint(narrowed(source, None, skip_unknown=True), "numpy", owner=False)
-                return source.is_partial and read_everything(rest)
+            source = narrowed(torch_format.read(MemoryFile(file), None), None, skip_unknown=True)
         except tc.CheckpointError as error:
             require(not isinstance(error, MemoryError), "it ran out of memory")
             return False
+        return read_everything(tc.Checkpoint(source, "numpy", owner=False))
 
 
 TARGETS = {

@@ -1,8 +1,10 @@
-"""Changes to an input. Those of JSON keep it JSON, and so reach the checks behind the parser."""
+"""Changes to an input. Those of JSON and of pickles keep the syntax, and so reach the checks behind the parser."""
 
 from __future__ import annotations
 
 import json
+import pickle
+import pickletools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -61,3 +63,21 @@ def mutate_json(text: bytes, chooser: random.Random) -> bytes:
         case _:
             parent[key] = chooser.choice(_WORDS)
     return text_of(root[0])
+
+
+def mutate_pickle(data: bytes, chooser: random.Random) -> bytes:
+    """One instruction gives way to a value or to another instruction, or is followed by its replacement."""
+    try:
+        instructions = list(pickletools.genops(data))
+    except (ValueError, MemoryError, OverflowError):
+        return mutate_bytes(data, chooser)
+    ends = [*(start for _, _, start in instructions[1:]), len(data)]
+    # A frame is optional, and its length would no longer hold.
+    parts = [data[start:end] for (code, _, start), end in zip(instructions, ends, strict=True) if code.name != "FRAME"]
+    at, value = chooser.randrange(len(parts)), chooser.choice((None, True, -1, 1.5, "", b"a", (), [], {}, *_NUMBERS))
+    literal = pickletools.optimize(pickle.dumps(value, 3))[2:-1]
+    earlier = pickle.BINGET + bytes([chooser.randrange(64)])
+    parts[at] = chooser.choice(
+        (literal, chooser.choice(parts), parts[at] + pickle.POP + literal, parts[at] + pickle.POP + earlier)
+    )
+    return b"".join(parts)
