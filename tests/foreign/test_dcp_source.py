@@ -4,6 +4,7 @@ import fractions
 import os
 import pickle
 import shutil
+import sys
 
 import pytest
 import torch
@@ -41,6 +42,12 @@ def test_it_converts_with_its_nesting(native, tmp_path, tsckpt):
     assert (tc.verify(native).ok, tc.verify(native).checksums) == (True, False)
     with pytest.raises(tc.UsageError, match="in place"):
         tc.convert(native, native / "__0_0.distcp")
+
+
+def test_it_needs_no_torch(native, monkeypatch):
+    expected = state()["model"]["transposed"].numpy()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert_same(tc.load(native, "numpy")["model"]["transposed"], expected)
 
 
 def test_a_row_reads_only_its_chunk(native, bytes_read):

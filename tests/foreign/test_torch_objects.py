@@ -12,6 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import tensorstore_ckpt as tc
 from support import assert_same
@@ -65,18 +66,24 @@ def test_an_unknown_object_does_not_block_the_tensors_beside_it(protocol, zipped
     assert list(tc.open(data, prefix="state_dict")) == ["w"]
     named = r"Callback at state\['callbacks'\].*Callback at state\['all'\]\[0\]"
     for read in (tc.load, tc.open, lambda data: tc.convert(data, io.BytesIO())):
-        with pytest.raises(tc.UnsupportedError, match=f"{named}.*skip_unknown=True.*prefix= may be 'state_dict'"):
+        with pytest.raises(tc.UnsupportedError, match=f"{named}.*prefix= may be 'state_dict'.*skip_unknown=True"):
             read(data)
-    with pytest.raises(tc.UnsupportedError, match=r"holds \S*Callback at state\['all'\]\[0\]\. Leave"):
+    with pytest.raises(tc.UnsupportedError, match=r"holds \S*Callback at state\['all'\]\[0\]\. Both"):
         tc.load(data, prefix="all")
     with pytest.warns(tc.CheckpointWarning, match=named):
-        assert_same(tc.load(data, skip_unknown=True), state | {"callbacks": {"kept": 1}, "all": [None, 2]})
+        tc.convert(data, copy := io.BytesIO(), skip_unknown=True)
+    assert_same(tc.loads(copy.getvalue()), state | {"callbacks": {"kept": 1}, "all": [None, 2]})
 
 
 def with_versions(versions):
     state = collections.OrderedDict(a=1)
     state._metadata = versions
     return state
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 def with_scale(tensor):
@@ -90,6 +97,7 @@ def with_scale(tensor):
     [
         (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear", {}),
         (lambda: torch.ones(1, device="meta"), "meta device", {}),
+        (lambda: freed(torch.ones(2)), "memory was freed", {}),
         (lambda: torch.nested.nested_tensor([torch.ones(1)]), "nested tensor", {}),
         (lambda: torch.ones(1).untyped_storage(), "storage with no tensor", {}),
         (lambda: torch.ones(1).byte().view(torch.bits8), "torch.bits8", {}),
@@ -110,6 +118,13 @@ def test_what_is_not_read_is_named_and_never_called_damage(make, named, left):
         tc.load(data)
     with pytest.warns(tc.CheckpointWarning, match=named):
         assert_same(tc.load(data, skip_unknown=True), WEIGHTS | left)
+
+
+def test_omegaconf_s_values_but_not_its_expressions():
+    values = {"lr": 0.1, "model": {"sizes": [1, {"a": None}], "name": "x"}}
+    data = saved([OmegaConf.create(values), OmegaConf.create({"a": 1, "b": "${a}"}), collections.UserDict(a=1)])
+    with pytest.warns(tc.CheckpointWarning, match=r"expression '\${a}' at state\[1\]\['b'\]"):
+        assert_same(tc.load(data, skip_unknown=True), [values, {"a": 1}, {"a": 1}])
 
 
 def test_a_whole_model_cannot_be_skipped():

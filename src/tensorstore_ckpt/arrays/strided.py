@@ -15,7 +15,7 @@ from .array import Array, ChunkedArray
 _MOST_READ_BYTES = 4 << 20
 # To read a shorter gap is quicker than to make another call.
 _LEAST_GAP_BYTES = 16 << 10
-_BAND_BYTES = 32 << 20
+_BAND_BYTES = 24 << 20
 _BANDS_KEPT = 2
 
 

@@ -19,7 +19,7 @@ from ...format.limits import MAX_AXES
 from ...storage.files import Extent, File, FileCursor, MemoryFile, cut_short
 from ...storage.read_ahead import ReadAhead
 from ..unreadable import unreadable
-from ..zip_files import is_zip, zip_names
+from ..zip_files import check_whole, is_zip, zip_names
 from .builder import Builder
 from .graph import Name, Stream, read_graph
 from .numpy_values import counts
@@ -67,8 +67,8 @@ def read_state(file: File) -> Any:
         builder, graph = _stream(file)
     elif _is_tar(file, head):
         builder, graph = _tar(file)
-    elif is_zip(head) and (root := _root(zip_names(file))) is not None:
-        builder, graph = _Archive(file, root).opened()
+    elif is_zip(head):
+        builder, graph = _Archive(file).opened()
     else:
         raise unreadable(file)
     return builder.state(graph)
@@ -85,19 +85,23 @@ def _storage_id(pid: Any) -> tuple[str, str, int, Any]:
 
 
 class _Archive:
-    def __init__(self, file: File, root: str) -> None:
-        self._file, self._root, self._directory = file, root, ZipDirectory(file)
-        listed = zipfile.ZipFile(FileCursor(file)).infolist()
+    def __init__(self, file: File) -> None:
+        check_whole(file)
+        directory, listed = ZipDirectory(file), zipfile.ZipFile(FileCursor(file)).infolist()
+        if (root := _root([entry.filename for entry in listed])) is None:
+            raise unreadable(file)
+        self._file, self._root = file, root
         self._entries = {e.filename.removeprefix(root): e for e in listed if e.filename.startswith(root)}
         if "constants.pkl" in self._entries:
             raise UnsupportedError(
                 f"{file.label!r} is a TorchScript program, which needs code. If you trust it, "
                 "pass torch.jit.load(...).state_dict() to tensorstore_ckpt.save."
             )
+        self._entries = {name: e for name, e in self._entries.items() if name.startswith(("data", "byteorder"))}
         # Each entry's own header says where its bytes start, which would cost a server two requests.
         headers = [(e.header_offset, LOCAL_HEADER.size + len(e.filename.encode())) for e in self._entries.values()]
         with ReadAhead(Extent(file, at, at + size) for at, size in sorted(headers) if 0 <= at <= file.size - size):
-            self._places = {name: self._directory.locate(root + name) for name in self._entries}
+            self._places = {name: directory.locate(root + name) for name in self._entries}
         order = self._read("byteorder") if "byteorder" in self._entries else b"little"
         if order not in (b"little", b"big"):
             raise damaged(file.label, f"its byte order is {order[:20]!r}")

@@ -1,4 +1,4 @@
-"""The containers and values of the standard library that a state may hold.
+"""The containers and values of the standard library and of configurations that a state may hold.
 
 A maker raises `TypeError` for a form that it does not know, and `ValueError` for one that cannot be right.
 """
@@ -78,14 +78,39 @@ def _pair(pair: Any) -> Any:
     return pair
 
 
-def _ordered_dict(builder: Builder, call: Call) -> Any:
-    ordered: Any = OrderedDict(_entries(builder, call))
+def _attributes(builder: Builder, call: Call) -> dict[str, Any]:
+    """The node of each by its name, so that only those that count are built."""
     nodes = attribute_nodes(call.state)
     builder.spend(len(nodes))
-    for name, node in zip(nodes[::2], nodes[1::2], strict=True):
-        if type(name) is str and name == "_metadata":  # The module versions of a state_dict.
-            ordered._metadata = builder.build(node)
+    return {name: node for name, node in zip(nodes[::2], nodes[1::2], strict=True) if type(name) is str}
+
+
+def _ordered_dict(builder: Builder, call: Call) -> Any:
+    ordered: Any = OrderedDict(_entries(builder, call))
+    if "_metadata" in (attributes := _attributes(builder, call)):  # The module versions of a state_dict.
+        ordered._metadata = builder.build(attributes["_metadata"])
     return ordered
+
+
+def _held_in(name: str) -> Maker:
+    """For a class that only wraps the plain value in one of its attributes."""
+
+    def make(builder: Builder, call: Call) -> Any:
+        if name not in (attributes := _attributes(builder, call)):
+            raise TypeError
+        return builder.known(attributes[name])
+
+    return make
+
+
+def _omegaconf(name: str) -> Maker:
+    def make(builder: Builder, call: Call) -> Any:
+        value = _held_in(name)(builder, call)
+        if type(value) is str and ("${" in value or value == "???"):  # Its meaning is not its text.
+            raise UnreadableError(f"the OmegaConf expression {value!r:.100}")
+        return value
+
+    return make
 
 
 def _default_dict(builder: Builder, call: Call) -> dict[Any, Any]:
@@ -179,6 +204,9 @@ MAKERS: dict[str, Maker] = {
     "collections.Counter": lambda builder, call: Counter(dict(_entries(builder, call))),
     "collections.defaultdict": _default_dict,
     "collections.deque": _deque,
+    "collections.UserDict": _held_in("data"),
+    "omegaconf.dictconfig.DictConfig": _omegaconf("_content"),
+    "omegaconf.listconfig.ListConfig": _omegaconf("_content"),
     "argparse.Namespace": _namespace(argparse.Namespace),
     "types.SimpleNamespace": _namespace(types.SimpleNamespace),
     "_io.BytesIO": _bytes_io,
@@ -188,6 +216,10 @@ MAKERS: dict[str, Maker] = {
     "datetime.timedelta": from_arguments(datetime.timedelta, int),
 }
 MAKERS |= {f"{module}.AttributeDict": MAKERS["builtins.dict"] for module in _ATTRIBUTE_DICTS}
+MAKERS |= {
+    f"omegaconf.nodes.{kind}Node": _omegaconf("_val")
+    for kind in ("Any", "String", "Integer", "Float", "Boolean", "Bytes", "Path", "Enum")
+}
 MAKERS["flax.core.frozen_dict.FrozenDict"] = MAKERS["builtins.dict"]
 MAKERS |= {
     f"{module}.{pure}{flavour}Path": from_arguments(kind, str)

@@ -77,6 +77,8 @@ def view(storage: Storage, start: Any, shape: Any, strides: Any, conj: bool = Fa
     if (conj and dtype.kind != "complex") or (neg and (dtype.kind == "bool" or dtype.name.startswith("float8"))):
         raise ValueError(f"{dtype.name} has no such view")
     span = span_of(shape, strides)
+    if span and not storage.nbytes:
+        raise UnreadableError("a tensor whose memory was freed, as FSDP does to parameters")
     file, offset, *_ = storage.part(start, span) if span else storage
     swapped = storage.big_endian and dtype.itemsize > 1
     array: Array

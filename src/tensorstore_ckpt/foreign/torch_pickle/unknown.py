@@ -73,7 +73,8 @@ def refusal(label: str, tree: Any, prefix: str | None = None) -> NeedsCodeError:
     """For a tree with unknown objects, which lies at `prefix` in its file."""
     remedy = RESAVE
     if type(tree) is not Unknown:
-        remedy = f"Leave that out with skip_unknown=True (--skip-unknown){_way_round(tree, prefix)}. {RESAVE}"
+        skip = "load and convert leave that out with skip_unknown=True (--skip-unknown)"
+        remedy = f"{_way_round(tree, prefix)}{skip}. {RESAVE}"
     return NeedsCodeError(f"{label!r} is a pickle that needs code: it holds {_places(tree, prefix)}. {remedy}")
 
 
@@ -92,7 +93,7 @@ def without_unknown(tree: Any, label: str, prefix: str | None, skip: bool) -> An
 def _way_round(tree: Any, prefix: str | None) -> str:
     """Offers the branches that have tensors and no unknown object."""
     clean = [key_text(key) for key, branch in children(tree) or () if _is_clean_branch(branch)]
-    return f", or take a part without it: prefix= may be {listed(clean)}" if clean and not prefix else ""
+    return f"Take a part without it: prefix= may be {listed(clean)}. Or " if clean and not prefix else "Both "
 
 
 def _is_clean_branch(node: Any) -> bool:

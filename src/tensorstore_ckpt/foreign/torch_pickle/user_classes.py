@@ -10,7 +10,7 @@ import dataclasses
 import enum
 import sys
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # The more special come first.
 _BASES = (OrderedDict, Counter, defaultdict, dict, list, tuple, deque, set, frozenset, str, bytes, int, float)
-_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_WRAPPERS = (UserDict, argparse.Namespace, types.SimpleNamespace)
 _ORDINARY_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
 # One rank's share, or a ragged batch. Their parts do not tell their values.
 _PARTIAL_TENSORS = ("torch.distributed.", "torch.nested.")
@@ -57,7 +57,7 @@ def maker_of(kind: Any) -> Maker | None:
         return partial(_enum, kind)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return partial(_named_tuple, kind)
-    for base in (*_BASES, *_NAMESPACES):
+    for base in (*_BASES, *_WRAPPERS):
         if issubclass(kind, base):
             return plain_values.MAKERS[f"{base.__module__}.{base.__name__}"]
     return partial(_dataclass, kind) if dataclasses.is_dataclass(kind) else None
@@ -78,6 +78,8 @@ def _dataclass(kind: Any, builder: Builder, call: Call) -> dict[str, Any]:
     fields = dataclasses.fields(kind)
     if type(call.state) is list and len(call.state) == len(fields):  # One that is frozen and has slots.
         saved = {field.name: builder.build(node) for field, node in zip(fields, call.state, strict=True)}
+    elif hasattr(kind, "__setstate__"):  # Its state need not be its fields.
+        raise TypeError
     else:
         saved = dict(builder.entries(attribute_nodes(call.state)))
     values = {field.name: saved.get(field.name, field.default) for field in fields}
