@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo quick test lint sanitize trust stacks spec bench gpu vllm release-check clean
+.PHONY: help demo quick test lint sanitize trust stacks spec bench gpu vllm llama release-check clean
 
 help:
 	@echo "make demo      convert a real model and read it back"
@@ -16,6 +16,7 @@ help:
 	@echo "make bench     measure against the peers (ARGS='whole --rounds 3' runs a part)"
 	@echo "make gpu       run the tests and the benchmark that need a CUDA device"
 	@echo "make vllm      check the plugin against vLLM, in an environment of its own of several GB"
+	@echo "make llama     run a GGUF round trip in llama.cpp, from conda-forge; needs micromamba"
 	@echo "make release-check  build a wheel and an sdist into dist/, and try each way to install"
 	@echo "make clean     remove the environment and all that was built"
 
@@ -91,6 +92,12 @@ vllm: $(VENV)/minio
 	test -x $(VLLM_VENV)/bin/python || $(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/python tools/vllm_check/environment.py
 	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(VLLM_VENV)/bin/python -m pytest -W ignore tools/vllm_check $(ARGS)
+
+LLAMA_PREFIX ?= build/llama
+llama: $(VENV)/test.installed
+	test -x $(LLAMA_PREFIX)/bin/llama-quantize || \
+		micromamba create --yes --quiet --prefix $(abspath $(LLAMA_PREFIX)) --channel conda-forge 'llama.cpp=*=cpu*'
+	PATH="$$PATH:$(abspath $(LLAMA_PREFIX))/bin" $(BIN)/python -m pytest -m campaign tests/foreign/test_llama_cpp.py $(ARGS)
 
 release-check:
 	$(PYTHON) -m tools.release $(ARGS)
