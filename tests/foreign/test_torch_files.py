@@ -267,3 +267,11 @@ def test_a_pickle_that_fails_its_checksum():
         tc.open(saved({"weight": torch.ones(1)}).replace(b"weight", b"height"))
     with warnings.catch_warnings(action="error"), torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         assert tc.load(saved([1])) == [1]
+
+
+def test_a_file_on_a_server_is_read_by_range(web, tmp_path):
+    state = {f"w{number}": torch.rand(30, 20).T for number in range(50)}
+    torch.save(state, tmp_path / "served/x.pt")
+    with tc.open(f"{web.url}/x.pt", "torch") as checkpoint:
+        assert len(web.seen) < 10
+        assert_same(checkpoint["w7"].read(), state["w7"])

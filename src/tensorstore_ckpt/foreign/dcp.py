@@ -21,14 +21,16 @@ from ..format.tree import Children, location, map_tree, tensor_name
 from ..storage import addresses
 from ..storage.files import File, closed_error, cut_short, replaced
 from .source import StateSource
-from .torch_pickle.builder import Builder
 from .torch_pickle.graph import Stream, read_graph
 from .torch_pickle.layouts import read_state
+from .torch_pickle.names import TorchBuilder
 from .torch_pickle.source import holds_unknown
 from .torch_pickle.unknown import Unknown, refusal
 from .unreadable import listed, needs_code
 
 _METADATA_NAME = ".metadata"
+# The shards of this many tensors stay prepared, since threads read ahead into the next one.
+_TENSORS_KEPT = 2
 
 
 class _Span(NamedTuple):
@@ -53,7 +55,7 @@ def _read_metadata(file: File) -> list[tuple[tuple[str | int, ...], _TensorItem 
     if file.size > MAX_MANIFEST_BYTES:
         raise UnsupportedError(f"{file.label!r} exceeds 1 GiB. It is probably not a checkpoint's metadata.")
     with damage_errors(file.label, "it is not the metadata of a checkpoint"):
-        metadata = Builder(file.label, file.size, {}.__getitem__).state(read_graph(Stream(file)))
+        metadata = TorchBuilder(file.label, file.size, {}.__getitem__).state(read_graph(Stream(file)))
         return _items(_of_dcp(metadata, file.label).state, file.label)
 
 
@@ -137,6 +139,7 @@ class _Items:
         self.folder, self.label = folder, metadata.label
         self._version = metadata.version
         self._files: dict[str, File] = {}
+        self._prepared: tuple[tuple[object, dict[Array, Array]], ...] = ()
         self._closed = False
 
     def file(self, name: str) -> File:
@@ -161,8 +164,18 @@ class _Items:
             raise damaged(self.label, f"a shard is not the {dtype.name} {shape} that it should be")
         return tensor.dense()
 
+    def by_rows(self, owner: object, shard: Array) -> Array:
+        """The form of a shard whose rows are cheap to read. That of a transposed one holds some of them in memory."""
+        shards = dict(self._prepared).get(owner)
+        if shards is None:
+            shards = {}
+            self._prepared = ((owner, shards), *self._prepared[: _TENSORS_KEPT - 1])
+        if shard not in shards:
+            shards.setdefault(shard, shard.prepared(row_grid(shard.shape, shard.dtype.itemsize)))
+        return shards[shard]
+
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._prepared = True, ()
         for file in list(self._files.values()):
             file.close()
 
@@ -191,7 +204,8 @@ class _ShardedArray(Array):
             if number not in self._opened:
                 self._opened[number] = self._items.shard(span, box_shape(held), self.dtype)
             common = intersect(box, held)
-            self._opened[number].read_box(relative(common, held), part(out, relative(common, box)))
+            shard = self._items.by_rows(self, self._opened[number])
+            shard.read_box(relative(common, held), part(out, relative(common, box)))
 
     def prepared(self, grid: Grid) -> Array:
         return self if grid.contiguous else super().prepared(grid)

@@ -1,5 +1,5 @@
 """Reads the pickles of `torch.save` with no torch, and with no call of anything that a file names.
 
-`graph` records what a pickle asks for, `builder` makes plain data of the names that it knows, and `layouts` finds the
+`graph` records what a pickle asks for, `builder` makes plain data of what `names` lists, and `layouts` finds the
 pickle and the storages in a file. Its `read_state` is the way in.
 """

@@ -1,23 +1,24 @@
-"""Plain data and lazy tensors from a pickle's graph. A name that is not in the tables gives an `Unknown`."""
+"""Plain data and lazy tensors from a pickle's graph. A name with no maker gives an `Unknown`."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...arrays.tensor_data import TensorData
-from ...caching import cached_property
 from ...errors import UnsupportedError, damaged
 from ...format.composites import Composite
 from ...format.limits import MAX_NESTING
-from . import numpy_values, plain_values, tensors, user_classes
-from .graph import PERSISTENT, Call, name_of, unwrapped
+from .graph import PERSISTENT, Call, name_of, typed, unwrapped
 from .storages import Storage
 from .unknown import Unknown, UnreadableError
 
-_MAKERS = plain_values.MAKERS | numpy_values.MAKERS | tensors.MAKERS | user_classes.MAKERS
+# It raises `TypeError` for a form that it does not know, and `ValueError` for one that cannot be right.
+Maker: TypeAlias = Callable[["Builder", Call], Any]
+
 # A pickle may refer to one list twice, and to that pair twice, and so on. So what is built is counted, in units of
 # about 4 bytes, against an allowance that a pickle with no repeats cannot use up.
 _ALLOWANCE, _ALLOWANCE_PER_BYTE = 1 << 23, 32
@@ -38,17 +39,16 @@ class _Built(NamedTuple):
     height: int
 
 
-class Builder:
+class Builder(ABC):
+    # By their names: the classes that the program has allowed.
+    allowed_classes: dict[str, Any]
+
     def __init__(self, label: str, pickle_bytes: int, find_outside: Callable[[Any], Any]) -> None:
         """`find_outside` gives what a persistent id stands for: a storage, or a tensor."""
         self.label, self._find_outside = label, find_outside
         self._left = _ALLOWANCE + _ALLOWANCE_PER_BYTE * pickle_bytes
         self._depth = self._deepest = self._named_leaves = 0
         self._built: dict[int, _Built] = {}
-
-    @cached_property
-    def allowed_classes(self) -> dict[str, Any]:
-        return user_classes.allowed_classes()
 
     def state(self, node: Any) -> Any:
         """`build`, for a caller outside."""
@@ -104,19 +104,22 @@ class Builder:
         self.spend(_BRANCH_COST)
         if (kind := type(node)) is list or kind is tuple:
             return kind(map(self.build, node))
-        value = self._called(unwrapped(node)) if (name := name_of(node)) is None else self._named(name)
+        value = self._called(unwrapped(node)) if (name := name_of(node)) is None else self._bare(name)
         if type(value) in (TensorData, np.ndarray, Unknown):
             self.spend(_TENSOR_COST)
             self._named_leaves += 1
         return value
 
+    @abstractmethod
     def _named(self, name: str) -> Any:
+        """The value that a bare name stands for, or None."""
+
+    @abstractmethod
+    def _maker(self, name: str) -> Maker | None: ...
+
+    def _bare(self, name: str) -> Any:
         self.spend(len(name) // 4)
-        for found in (tensors.named(name), numpy_values.named(name)):
-            if found is not None:
-                return found
-        member = user_classes.enum_member(self, name)
-        return Unknown(name) if member is None else member
+        return Unknown(name) if (value := self._named(name)) is None else value
 
     def _called(self, call: Call) -> Any:
         name, description = name_of(call.callee) or "the result of another call", None
@@ -124,7 +127,7 @@ class Builder:
         try:
             if call.callee is PERSISTENT:
                 return self._outside(call)
-            if make := _MAKERS.get(name) or user_classes.maker_of(self.allowed_classes.get(name)):
+            if make := self._maker(name):
                 return make(self, call)
         except UnreadableError as error:
             description = str(error)
@@ -144,7 +147,7 @@ class Builder:
     def storage(self, node: Any) -> Storage:
         if type(node) is not Call or node.callee is not PERSISTENT:
             raise TypeError
-        storage: Storage = plain_values.typed(self._find_outside(node.arguments[0]), Storage)
+        storage: Storage = typed(self._find_outside(node.arguments[0]), Storage)
         return storage
 
     def known(self, node: Any) -> Any:

@@ -160,6 +160,13 @@ def read_graph(stream: Stream, ids: list[Any] | None = None) -> Any:
         raise damaged(stream.label, f"its pickle is invalid ({type(error).__name__}: {error!s:.100})") from None
 
 
+def typed(value: Any, *kinds: type) -> Any:
+    """`TypeError` stands for a form that we do not know."""
+    if type(value) not in kinds:
+        raise TypeError
+    return value
+
+
 def name_of(node: Any) -> str | None:
     """What a node names. Before protocol 4, a member of a class is spelt as a call of `getattr`."""
     match node:

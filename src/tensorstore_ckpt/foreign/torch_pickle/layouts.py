@@ -21,10 +21,9 @@ from ...storage.read_ahead import ReadAhead
 from ..unreadable import unreadable
 from ..zip_files import check_whole, is_zip, zip_names
 from .builder import Builder
-from .graph import Name, Stream, read_graph
-from .numpy_values import counts
-from .plain_values import typed
-from .storages import Storage, itemsize_of, storage_type, view
+from .graph import Name, Stream, read_graph, typed
+from .names import TorchBuilder
+from .storages import Storage, counts, itemsize_of, storage_type, view
 from .unknown import RESAVE, UnreadableError
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -124,7 +123,7 @@ class _Archive:
         # torch does not check it, and so a file with a wrong one may be in use. Zero means that there is none.
         if self._entries["data.pkl"].CRC not in (0, zlib.crc32(data)):
             warn([f"The pickle in {label!r} fails its checksum, so names and values may be wrong. Get a new copy."], 2)
-        return Builder(label, len(data), self._storage), graph
+        return TorchBuilder(label, len(data), self._storage), graph
 
     def _storage(self, pid: Any) -> Storage:
         key, dtype, count, _ = _storage_id(pid)
@@ -185,7 +184,7 @@ def _stream(file: File) -> tuple[Builder, Any]:
         storage = storages[key]._replace(dtype=dtype).part(0, count)
         return storage if part is None else storage.part(*typed(part, tuple)[1:])
 
-    return Builder(file.label, pickle_bytes, find), graph
+    return TorchBuilder(file.label, pickle_bytes, find), graph
 
 
 def _tar(file: File) -> tuple[Builder, Any]:
@@ -211,7 +210,7 @@ def _tar(file: File) -> tuple[Builder, Any]:
     def find(pid: Any) -> Any:
         return objects[int(typed(pid, str, int))]
 
-    return Builder(file.label, stream.tell() - starts["pickle"], find), graph
+    return TorchBuilder(file.label, stream.tell() - starts["pickle"], find), graph
 
 
 def _tar_tensor(stream: Stream, storage: Storage) -> Any:

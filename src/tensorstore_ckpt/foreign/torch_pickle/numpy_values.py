@@ -8,20 +8,17 @@ from __future__ import annotations
 import math
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...format.dtypes import DTYPES, NDArray, from_numpy
 from ...format.encodings import Kind
-from ...format.limits import MAX_AXES, within_limits
 from ...frameworks.registry import framework_named
-from .graph import Call, Name, name_of
-from .plain_values import Maker, typed
+from .builder import Builder, Maker
+from .graph import Call, Name, name_of, typed
+from .storages import checked_shape, counts
 from .unknown import UnreadableError
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 _TYPES = {f"{'numpy' if dtype.standard else 'ml_dtypes'}.{name}": dtype for name, dtype in DTYPES.items()}
 _TYPES["numpy.bool_"] = DTYPES["bool"]
@@ -32,21 +29,6 @@ _TEXT_COST = 16
 def named(name: str) -> np.dtype[Any] | None:
     """A class such as `np.float32` is stored as its type."""
     return _TYPES[name].numpy if name in _TYPES else None
-
-
-def counts(values: Any) -> tuple[int, ...]:
-    """A shape or strides."""
-    if len(typed(values, tuple, list)) > MAX_AXES:
-        raise UnreadableError(f"a tensor of over {MAX_AXES} axes")
-    if not all(0 <= typed(value, int) < 2**63 for value in values):
-        raise ValueError("a size, a stride or an offset is out of range")
-    return tuple(values)
-
-
-def checked_shape(values: Any) -> tuple[int, ...]:
-    if not within_limits(shape := counts(values)):
-        raise UnreadableError("a tensor of over 2**53 elements")
-    return shape
 
 
 def _any_dtype(node: Any) -> np.dtype[Any]:

@@ -1,7 +1,4 @@
-"""The containers and values of the standard library and of configurations that a state may hold.
-
-A maker raises `TypeError` for a form that it does not know, and `ValueError` for one that cannot be right.
-"""
+"""The containers and values of the standard library and of configurations that a state may hold."""
 
 from __future__ import annotations
 
@@ -14,26 +11,17 @@ import types
 import zoneinfo
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
-from .graph import Call, Name, name_of
+from .builder import Builder, Maker
+from .graph import Call, Name, name_of, typed
 from .unknown import Unknown, UnreadableError
 
-if TYPE_CHECKING:
-    from .builder import Builder
-
-Maker: TypeAlias = Callable[["Builder", Call], Any]
 _ATTRIBUTE_DICTS = (
     *("lightning.fabric.utilities.data", "lightning_fabric.utilities.data"),
     *("lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing"),
 )
 _zone_names = functools.cache(zoneinfo.available_timezones)
-
-
-def typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError
-    return value
 
 
 def from_arguments(function: Callable[..., Any], *kinds: type) -> Maker:

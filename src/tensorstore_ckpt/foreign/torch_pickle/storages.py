@@ -13,9 +13,9 @@ from ...arrays.strided import StridedArray, is_contiguous, span_of
 from ...arrays.tensor_data import TensorData
 from ...format.dtypes import DTYPES, DType, NDArray
 from ...format.encodings import Kind, Packed
+from ...format.limits import MAX_AXES, within_limits
 from ...storage.files import File
-from .graph import Name
-from .numpy_values import checked_shape, counts
+from .graph import Name, typed
 from .unknown import UnreadableError
 
 TORCH = Kind("torch")
@@ -32,6 +32,21 @@ _STORAGE_TYPES = {
     for module in ("torch", "torch.cuda", "torch.storage")
     for kind, dtype in CLASS_TYPES.items()
 }
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    """A shape or strides."""
+    if len(typed(values, tuple, list)) > MAX_AXES:
+        raise UnreadableError(f"a tensor of over {MAX_AXES} axes")
+    if not all(0 <= typed(value, int) < 2**63 for value in values):
+        raise ValueError("a size, a stride or an offset is out of range")
+    return tuple(values)
+
+
+def checked_shape(values: Any) -> tuple[int, ...]:
+    if not within_limits(shape := counts(values)):
+        raise UnreadableError("a tensor of over 2**53 elements")
+    return shape
 
 
 class Storage(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,11 @@ from ...format.dtypes import DTYPES, NDArray
 from ...format.encodings import Kind, SparseCoo
 from ...format.values import TorchValue
 from ...frameworks.numpy_arrays import checked_dtype
-from .graph import Call, Name, name_of, unwrapped
-from .numpy_values import checked_shape, counts
-from .plain_values import Maker, from_arguments, typed
-from .storages import CLASS_TYPES, FLOAT4_PAIRS, TORCH, view
+from .builder import Builder, Maker
+from .graph import Call, Name, name_of, typed, unwrapped
+from .plain_values import from_arguments
+from .storages import CLASS_TYPES, FLOAT4_PAIRS, TORCH, checked_shape, counts, view
 from .unknown import UnreadableError
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 _DTYPE_NAMES = {
     *DTYPES,

@@ -12,21 +12,19 @@ import sys
 import types
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...arrays.tensor_data import TensorData
 from ...format.composites import SUBCLASS, Composite, composite_of
 from ...format.tree import leaves, map_tree, named_tuple
 from ...format.values import TorchValue
 from . import plain_values
-from .graph import Call, name_of
-from .numpy_values import checked_shape, counts
-from .plain_values import Maker, attribute_nodes, typed
+from .builder import Builder, Maker
+from .graph import Call, name_of, typed
+from .plain_values import attribute_nodes
+from .storages import checked_shape, counts
 from .tensors import dtype_name
 from .unknown import Unknown, UnreadableError
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 # The more special come first.
 _BASES = (OrderedDict, Counter, defaultdict, dict, list, tuple, deque, set, frozenset, str, bytes, int, float)
