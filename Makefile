@@ -43,7 +43,11 @@ $(VENV)/minio: | $(BIN)/python
 	if ! command -v minio >/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server; fi
 
-test: $(VENV)/test.installed tools/js-reader/node_modules/.installed $(VENV)/minio
+# In a folder of its own: see tools/deepspeed_job.py.
+$(VENV)/deepspeed: | $(VENV)/test.installed
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-deps --target $@ --group deepspeed
+
+test: $(VENV)/test.installed tools/js-reader/node_modules/.installed $(VENV)/minio $(VENV)/deepspeed
 	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 CORE_TESTS := $(addprefix tests/,format codecs storage containers frameworks delta reading writing)
@@ -65,7 +69,7 @@ sanitize: $(VENV)/test.installed
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2:quarantine_size_mb=16 \
 		PYTHONMALLOC=malloc SANITIZED_EXTENSIONS=build/sanitize \
-		$(BIN)/python -m pytest --capture=sys $(addprefix tests/codecs/test_,residual.py sparse.py frames.py cast.py)
+		$(BIN)/python -m pytest --capture=sys $(addprefix tests/codecs/test_,residual.py sparse.py frames.py cast.py mantissa.py)
 
 trust: $(VENV)/trust.installed
 	@command -v strace >/dev/null || { echo "make trust needs strace on the PATH." >&2; exit 1; }
@@ -77,7 +81,7 @@ stacks:
 spec: $(VENV)/test.installed
 	$(BIN)/python -m tools.spec
 
-bench: $(VENV)/bench.installed
+bench: $(VENV)/bench.installed $(VENV)/deepspeed
 	$(BIN)/python -m tools.benchmark $(ARGS)
 
 gpu: $(VENV)/test.installed

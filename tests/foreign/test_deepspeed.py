@@ -8,7 +8,7 @@ import torch
 
 import tensorstore_ckpt as tc
 from support import run_python
-from tools.deepspeed_job import PACKAGES, Setup, save_checkpoints
+from tools.deepspeed_job import PACKAGES, Setup, train
 from tools.gloo_ranks import on_ranks
 
 SETUPS = [
@@ -25,7 +25,7 @@ def saved(tmp_path_factory):
     if not PACKAGES.exists() and not os.environ.get("CI"):
         pytest.skip("needs DeepSpeed, which `make test` installs")
     folder = tmp_path_factory.mktemp("deepspeed")
-    on_ranks(3, save_checkpoints, folder, SETUPS, True)
+    on_ranks(3, train, folder, SETUPS)
     return folder
 
 

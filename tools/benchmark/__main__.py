@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 SECTIONS = (
-    *("whole", "tiny", "scaling", "startup", "sizes", "memory", "export_memory", "delta_sizes", "delta_speed"),
-    *("background", "training", "distributed", "many_ranks", "remote", "lossy", "live"),
+    *("whole", "tiny", "scaling", "startup", "sizes", "memory", "export_memory", "import_memory"),
+    *("delta_sizes", "delta_speed", "background", "training", "distributed", "many_ranks", "remote", "lossy", "live"),
     *("trainer_stack", "lightning_stack", "against_orbax", "rounded_moments", "rounded_step", "trimmed_run"),
     *("cpu_time", "gil", "load_into", "growth", "gpu"),
 )

@@ -73,6 +73,14 @@ def _torch(folder: Path) -> Path:
     return folder / "model.pt"
 
 
+def _deepspeed(folder: Path, stage: int) -> Path:
+    from ..deepspeed_job import Setup, save_untrained
+    from ..gloo_ranks import on_ranks
+
+    on_ranks(2, save_untrained, folder, Setup("zero", stage), _state)
+    return folder / "zero"
+
+
 # Each writes `_state` into a folder with the format's own library, and returns what to open.
 _MAKERS: dict[str, Callable[[Path], Path]] = {
     "Orbax, OCDBT and Zarr 2": partial(_orbax, use_ocdbt=True, use_zarr3=False),
@@ -81,6 +89,8 @@ _MAKERS: dict[str, Callable[[Path], Path]] = {
     "Keras, `.keras`": partial(_keras, name="model.keras"),
     "Keras, `.weights.h5`": partial(_keras, name="model.weights.h5"),
     "torch, `.pt`": _torch,
+    "DeepSpeed ZeRO 2, from 2 ranks": partial(_deepspeed, stage=2),
+    "DeepSpeed ZeRO 3, from 2 ranks": partial(_deepspeed, stage=3),
 }
 # Orbax compresses a tensor as one piece, so there the largest is allowed on top of the target.
 _WHOLE_TENSORS = ("Orbax",)
