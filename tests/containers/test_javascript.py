@@ -37,6 +37,13 @@ def test_the_reader_returns_a_tensor_that_a_publisher_wrote():
     assert node("cli.js", ROOT / "spec/published/v1/delta-00000004.tsckpt", "moving") == state_at(4)["moving"].tobytes()
 
 
+def test_the_reader_passes_over_a_carried_folder(tmp_path):
+    tc.convert(tc.dumps({"w": weights(90)}), tmp_path / "model", format="safetensors")
+    (tmp_path / "model/README.md").write_text("Mine. " * 100)
+    tc.convert(tmp_path / "model", tmp_path / "x.tsckpt")
+    assert node("cli.js", tmp_path / "x.tsckpt", "w") == weights(90).tobytes()
+
+
 def test_the_reader_returns_a_real_tensor_from_a_full_file_and_a_delta(tmp_path):
     name, tuned = "model.embed_tokens.weight", hub_weights(SMOLLM)
     tc.convert(hub_weights("HuggingFaceTB/SmolLM2-135M"), tmp_path / "base.tsckpt", select=name)

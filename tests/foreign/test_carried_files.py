@@ -27,6 +27,7 @@ NOISE = np.random.default_rng(0).bytes(2_500_000)
 FILES = {
     "config.json": b"{}",
     "tokenizer.json": NOISE[:100_000],
+    "tokenizer_config.json": b"{}",
     "optimizer.pt": NOISE,
     "empty": b"",
     "README.md": b"upper",
@@ -185,6 +186,12 @@ def test_a_target_in_the_folder_is_no_part_of_it(model):
     assert contents(model / "copy") == before
 
 
+def test_the_folder_of_a_base_is_not_replaced(model, tmp_path):
+    tc.convert(model, delta := tmp_path / "delta.tsckpt", base=model)
+    with pytest.raises(tc.UsageError, match="it holds a base"):
+        tc.convert(delta, model, format="folder")
+
+
 def test_files_are_dropped_by_pattern(model, tmp_path):
     tc.convert(model, path := tmp_path / "x.tsckpt")
     for source in (model, path):
@@ -203,12 +210,30 @@ def test_no_stale_copy_of_the_weights_outlives_a_change(model, tmp_path):
     tc.convert(model, path := tmp_path / "x.tsckpt")
     assert copies.keys() < carried(path).keys()
     stale = "leaves out 'model.fp16.safetensors', 'onnx/', 'pytorch_model.bin' of"
+    with pytest.raises(tc.UsageError, match="in place: its files .*'optimizer.pt'"):
+        tc.convert(path, path, rename={"a": "c"})
     for source in (model, path):
         with pytest.warns(tc.CheckpointWarning, match=stale):
             kept = exported(source, tmp_path, rules=[tc.Rule("*", dtype="float16")])
         assert contents(model).keys() - kept.keys() == {*copies, "onnx"}
         with pytest.warns(tc.CheckpointWarning, match="leaves out '2_Dense/', .*'optimizer.pt'"):
             assert {"tokenizer.json", "README.md"} < exported(source, tmp_path, select="a").keys()
+
+
+def test_a_merged_adapter_keeps_the_files_of_its_base(tmp_path):
+    base = fill(tmp_path / "base", FILES | {"model.safetensors": {"q.weight": STATE["a"]}, "pytorch_model.bin": b"old"})
+    factors = {
+        "base_model.model.q.lora_A.weight": weights((2, 30)),
+        "base_model.model.q.lora_B.weight": weights((40, 2)),
+    }
+    config = b'{"peft_type": "LORA", "r": 2, "lora_alpha": 2}'
+    adapter = fill(tmp_path / "adapter", {"adapter_config.json": config, "adapter_model.safetensors": factors})
+    tc.convert(base, packed := tmp_path / "base.tsckpt")
+    for source in (base, packed):
+        with pytest.warns(tc.CheckpointWarning, match="leaves out 'pytorch_model.bin' of"):
+            merged = exported(tc.merge_lora(source, adapter), tmp_path)
+        assert merged.pop("model.safetensors") != (base / "model.safetensors").read_bytes()
+        assert {name: data for name, data in merged.items() if data is not None} == FILES
 
 
 def test_an_index_is_written_anew_once_it_is_untrue(model, tmp_path):

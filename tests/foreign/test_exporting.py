@@ -252,6 +252,7 @@ def test_sparse_tensors(tmp_path, suffix):
         ("msgpack", {"seen": {1, 2}}, {}, "see None for .*seen"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*holds no tensor at all")
 def test_a_change_is_warned_of_before_the_commit(tmp_path, suffix, state, metadata, message):
     with pytest.raises(tc.CheckpointWarning, match=message):  # Warnings are errors in these tests.
         tc.convert(tc.dumps(state, metadata), tmp_path / f"x.{suffix}")
@@ -284,6 +285,7 @@ def test_a_change_is_warned_of_before_the_commit(tmp_path, suffix, state, metada
         ("x.npz", FLAT, {"rules": tc.Rule("*", codec="none")}, "codec and chunks are for our own"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*holds no tensor at all")
 def test_refusals(tmp_path, name, state, options, message):
     with pytest.raises((tc.UnsupportedError, tc.UsageError), match=message):
         tc.convert(tc.dumps(state), f"{tmp_path}/{name}", **options)

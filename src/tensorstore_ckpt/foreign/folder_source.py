@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..arrays.array import Array
 from ..arrays.flat import FileArray
 from ..arrays.tensor_data import TensorData
-from ..errors import MissingFileError
+from ..errors import MissingFileError, UnsupportedError
 from ..format.folder import Weights, folders_of, is_safe_name
 from ..format.tree import TensorRef, replace_refs
 from ..storage import addresses
@@ -21,7 +21,7 @@ from .export import is_text
 from .folder import BYTE, Content, Folder, HasFolder, in_memory, outline
 from .model_files import USUAL_MODEL_FILES, is_model_file, read_weight_map
 from .source import ForeignSource
-from .weights_names import holds_tensors, is_apart, is_index
+from .weights_names import is_apart, is_index
 
 _HUB_CACHE = re.compile(r"[/\\]models--[^/\\]+[/\\]snapshots[/\\]")
 
@@ -99,6 +99,9 @@ def _weights_of(key: str, component: Component) -> Weights:
         shards = {shard: [] for shard in sorted(set(homes.values()))}
         for tensor in source.names:  # A shard may hold more than the index says.
             shards[homes.get(tensor) or max(shards)].append(tensor)
+    for file in (name, *shards):
+        if not is_safe_name(file):
+            raise UnsupportedError(f"{source.label!r} has weights in {file!r}, which no copy may be named. Rename it.")
     metadata = {k: v for k, v in source.metadata().items() if is_text(k) and is_text(v)} if key else {}
     return Weights(key, name, source.format, outline(source), shards, metadata)
 
@@ -117,17 +120,22 @@ def files_in(folder: str, components: Collection[str]) -> dict[str, Content]:
     names = store.walk(folder) if store.can_list else store.names(folder, guesses=USUAL_MODEL_FILES)
     linked = {name for name in names if name.endswith("/") and store.is_link(store.join(folder, name[:-1]))}
     for name in linked:
-        if name[:-1] in components or is_model_file(f"{name}tokenizer.json") or is_model_file(f"{name}a.jinja"):
+        if name[:-1] in components:
             names += [name + inner for inner in store.walk(store.join(folder, name))]
+        else:  # Such as a pipeline's tokenizer.
+            path = store.join(folder, name)
+            inside = store.names(path) if os.access(path, os.R_OK) else []
+            names += [name + inner for inner in inside if is_model_file(inner) or is_model_file(name + inner)]
     filled = linked.union(*(folders_of(name.removesuffix("/")) for name in names))
     files: dict[str, Content] = {}
     for name in sorted(set(names) - filled):
-        if is_safe_name(name) and not is_apart(name):
+        if is_safe_name(name) and not is_apart(name) and f"{name}/" not in filled:  # A bucket may mark its folders.
             path = store.join(folder, *name.removesuffix("/").split("/"))
-            if name.endswith("/"):
+            if not name.endswith("/"):
+                if store.is_remote or _may_read(folder, name, path):
+                    files[name] = partial(file_at, path)
+            elif store.is_remote or os.access(path, os.R_OK | os.X_OK):  # One that we may not read only seems empty.
                 files[name] = in_memory(b"")
-            elif store.is_remote or _may_read(folder, name, path):
-                files[name] = partial(file_at, path)
     return files
 
 
@@ -137,6 +145,5 @@ def _may_read(folder: str, name: str, path: str) -> bool:
         return False
     if not os.path.islink(path) or _HUB_CACHE.search(folder):
         return True
-    base = name.rpartition("/")[2]
     is_inside = os.path.realpath(path).startswith(os.path.join(folder, ""))
-    return is_inside or is_model_file(name) or is_model_file(base) or holds_tensors(base) or is_index(base)
+    return is_inside or is_model_file(name) or is_model_file(name.rpartition("/")[2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 from itertools import accumulate
 
@@ -14,6 +15,7 @@ from .encodings import Count
 FOLDER_PATH = "tensorstore_ckpt.folder"
 MAX_LISTING_BYTES = 256 << 20
 _LONGEST_NAME, _LONGEST_SEGMENT = 4096, 255
+_FORBIDDEN = re.compile(r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Weights(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,8 +48,7 @@ def is_safe_name(name: str) -> bool:
     return len(name) <= _LONGEST_NAME and all(
         segment not in ("", ".", "..")
         and segment.lower().rstrip(". ") not in (".git", "git~1")
-        and segment.isprintable()
-        and "\\" not in segment
+        and not _FORBIDDEN.search(segment)
         and len(segment.encode()) <= _LONGEST_SEGMENT
         for segment in name.removesuffix("/").split("/")
     )

@@ -90,7 +90,13 @@ def convert(
 
         part, own_files = picked(under), FILES_KEY not in (metadata or {})
         exact = not rules.lossy and (destination is None or destination.as_it_was or not destination.is_folder)
-        metadata, folder = with_small_files(part, metadata, folder_for(part, folder, exact), dropped)
+        folder = folder_for(part, folder, exact)
+        if in_place and destination is None and folder.lost:
+            raise UsageError(
+                f"Cannot convert {shown.label!r} in place: its files {list(folder.lost)} would no longer fit the "
+                "tensors, and be lost. Choose another name, or leave them out with drop=."
+            )
+        metadata, folder = with_small_files(part, metadata, folder, dropped)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
         if has_config and destination is not None and destination.is_folder and not folder.is_pipeline:
             if prefix is None and not (destination.as_it_was and folder.weights):

@@ -27,15 +27,15 @@ from ..format.step_names import PUBLISHED_KEY
 from ..format.tree import is_scalar_list, nodes, tensor_name
 from ..lossy.rules import matching, pattern_list
 
-# A larger tokenizer file would slow every `open`.
+# A larger tokenizer would slow every `open`.
 _MOST_TOKENIZER_BYTES = 64 << 10
+_MOST_POINTER_BYTES = 1024
 
 
 def kept_metadata(source: Source) -> dict[Any, Any]:
     """The metadata of a copy, with a model's configs."""
-    if isinstance(source.whole, FolderSource) or component_of(source) is not None:
-        return with_small_files(source, None, folder_for(source))[0]
-    return with_small_files(source, None, Folder())[0]
+    has_them_as_files = isinstance(source.whole, FolderSource) or component_of(source) is not None
+    return with_small_files(source, None, folder_for(source) if has_them_as_files else Folder())[0]
 
 
 def component_of(view: Source) -> str | None:
@@ -102,13 +102,13 @@ def with_small_files(
 ) -> tuple[dict[Any, Any], Folder]:
     """The metadata of a copy, and the files that are left for its folder.
 
-    The configs and small tokenizer files are those of `replacement`, if it has their key. If it has none under that
+    The configs and a small tokenizer are those of `replacement`, if it has their key. If it has none under that
     key, the copy has no files at all.
     """
     metadata = dict(source.metadata() if replacement is None else replacement)
     if FILES_KEY in (replacement or ()) and not metadata[FILES_KEY]:
         folder = Folder(weights=folder.weights if folder.is_pipeline else (), lost=(*folder.lost, *folder.files))
-    small = {name: data for name in filter(is_model_file, folder.files) if (data := _if_small(source, folder, name))}
+    small = _small_files(folder, source.label)
     if FILES_KEY not in (replacement or ()):
         stored = None if component_of(source) else stored_files(source.whole)
         metadata[FILES_KEY] = {**(stored or {}), **pack_files(small)} if small else stored
@@ -120,14 +120,17 @@ def with_small_files(
     return metadata, folder.without(given.__contains__, asked=True).without(small.__contains__)
 
 
-def _if_small(source: Source, folder: Folder, name: str) -> bytes | None:
-    array = folder.files[name]()
-    if array.nbytes > (_MOST_TOKENIZER_BYTES if is_tokenizer_file(name) else MOST_BYTES):
-        return None
-    data = array.values().tobytes()
-    if data.startswith(LFS_POINTER):
-        raise UnsupportedError(f"Beside {source.label!r}, {name!r} is a Git LFS pointer. Run `git lfs pull`.")
-    return data
+def _small_files(folder: Folder, label: str) -> dict[str, bytes]:
+    """All of a tokenizer or none of it, since release 1.0 sees only these, and half of one may load as another."""
+    arrays = {name: content() for name, content in folder.files.items() if is_model_file(name)}
+    is_small = sum(array.nbytes for name, array in arrays.items() if is_tokenizer_file(name)) <= _MOST_TOKENIZER_BYTES
+    small = {}
+    for name, array in arrays.items():
+        if array.nbytes < _MOST_POINTER_BYTES and array.values().tobytes().startswith(LFS_POINTER):
+            raise UnsupportedError(f"Beside {label!r}, {name!r} is a Git LFS pointer. Run `git lfs pull`.")
+        if is_small if is_tokenizer_file(name) else array.nbytes <= MOST_BYTES:
+            small[name] = array.values().tobytes()
+    return small
 
 
 def stored_files(source: Source) -> Any:

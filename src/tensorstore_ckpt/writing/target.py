@@ -70,6 +70,10 @@ def protect_source(source: Source, target: str, as_ours: bool, needed_because: s
     real_target, own = addresses.real(target), set(map(addresses.real, source.paths()))
     if needed_because and any(_holds(real_target, path) or _holds(path, real_target) for path in own):
         cause = needed_because
+    elif any(_holds(real_target, path) for path in own - {real_target}) and not _holds(
+        real_target, source.address or ""
+    ):
+        cause = "it holds a base or another part of the source"
     elif real_target not in own:
         return False
     elif real_target != (source.address or "").rstrip("/"):

@@ -234,11 +234,10 @@ class _MergedSource(Source, HasFolder):
         return metadata
 
     def folder(self) -> Folder:
-        folder, kept = folder_for(self._base, exact=False), self.metadata().get(FILES_KEY, ())
-        trained = kept_metadata(self._adapter)[FILES_KEY] if self._is_step else {}
-        if any(is_tokenizer_file(name) for name in trained):
-            folder = folder.without(lambda name: is_model_file(name) and is_tokenizer_file(name), asked=True)
-        return folder.without(kept.__contains__, asked=True)
+        in_metadata = self.metadata().get(FILES_KEY, ())
+        folder = folder_for(self._base, exact=False).without(in_metadata.__contains__, asked=True)
+        has_tokenizer = self._is_step and any(map(is_tokenizer_file, kept_metadata(self._adapter)[FILES_KEY]))
+        return folder.without(lambda name: has_tokenizer and is_model_file(name) and is_tokenizer_file(name))
 
     def left_out(self, kept: Collection[str]) -> list[str]:
         return self._base.left_out([*kept, *folder_of(self._base).files]) + self._adapter.left_out([ADAPTER_CONFIG])
