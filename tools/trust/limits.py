@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 import tensorstore_ckpt as tc
+from tensorstore_ckpt.foreign.formats import FORMATS
 from tensorstore_ckpt.format import limits, manifest
 
 from .children import Child
@@ -28,6 +29,8 @@ _MEMORY = 256 << 20
 
 def run(folder: Path, effort: Effort) -> Tally:
     tally = Tally()
+    for format in FORMATS:  # Or each child that opens a foreign file would import them.
+        _ = format.module
     for make in (*HOSTILE, *HOSTILE_PICKLES):
         with tally.trial(make.__name__.replace("_", " ")):
             tally.count(make.__name__.replace("_", " "), "reads refused", refusals(make, folder))
