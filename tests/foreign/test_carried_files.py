@@ -307,7 +307,7 @@ def test_which_variant_is_opened(tmp_path):
 
 def test_the_command(model, tmp_path, tsckpt):
     (model / "model.safetensors").rename(model / "model.fp16.safetensors")
-    tsckpt("convert", model, tmp_path / "x.tsckpt", "--variant", "fp16")
+    assert "and 2.6 MB of other files" in tsckpt("convert", model, tmp_path / "x.tsckpt", "--variant", "fp16")
     assert "optimizer.pt (2.5 MB)" in tsckpt("info", tmp_path / "x.tsckpt")
-    tsckpt("convert", tmp_path / "x.tsckpt", tmp_path / "out", "--format", "folder")
+    assert "and 2.6 MB of other" in tsckpt("convert", tmp_path / "x.tsckpt", tmp_path / "out", "--format", "folder")
     assert contents(tmp_path / "out") == contents(model)

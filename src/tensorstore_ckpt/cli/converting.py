@@ -120,7 +120,9 @@ def convert(
     if as_json:
         print_json(report)
         return
-    sizes = f"{size(report.raw_bytes)} in {size(report.stored_bytes)} ({share(report.stored_bytes, report.raw_bytes)})"
+    files = f" and {size(report.file_bytes)} of other files" if report.file_bytes else ""
+    ratio = share(report.stored_bytes, report.raw_bytes + report.file_bytes)
+    sizes = f"{size(report.raw_bytes)}{files} in {size(report.stored_bytes)} ({ratio})"
     say(f"Wrote {target}: {counted(report.tensors, 'tensor')}, {sizes}, {report.seconds:.2f} s.")
     if report.losses:
         name, loss = max(report.losses.items(), key=lambda item: item[1].relative_error)

@@ -47,7 +47,7 @@ def info(path: str, base: str | None, as_json: bool) -> None:
         ("types", ", ".join(f"{name} ({count:,})" for name, count in summary["parameters_by_dtype"].items())),
         ("codecs", ", ".join(f"{name} ({counted(n, 'tensor')})" for name, n in summary["tensors_by_codec"].items())),
         ("raw size", size(raw)),
-        ("stored size", f"{size(stored)} ({share(stored, raw)} of raw)"),
+        ("stored size", f"{size(stored)} ({share(stored, raw + sum(summary.get('files', {}).values()))} of raw)"),
     ]
     rows += [("lossy", f"{steps} ({counted(n, 'tensor')})") for steps, n in summary["tensors_by_lossy_steps"].items()]
     for kind, sizes in summary.get("delta", {}).items():

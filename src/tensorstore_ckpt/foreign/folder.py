@@ -121,6 +121,10 @@ class PackedFolder:
     array: Array
     listing_bytes: int
 
+    @property
+    def file_bytes(self) -> int:
+        return self.array.nbytes - self.listing_bytes
+
     @staticmethod
     def of(folder: Folder) -> PackedFolder:
         files = {name: content() for name, content in sorted(folder.files.items())}
@@ -130,7 +134,7 @@ class PackedFolder:
 
     def unpacked(self, label: str) -> Folder:
         text = _StoredFile(label, "the listing of its folder", self.array, 0, self.listing_bytes).values().tobytes()
-        listing = decode_listing(text, self.array.nbytes - len(text), label)
+        listing = decode_listing(text, self.file_bytes, label)
         starts = accumulate((size for _, size in listing.files), initial=len(text))
         files = {
             name: partial(_StoredFile, label, f"its file {name!r}", self.array, start, size)

@@ -82,6 +82,10 @@ def export(
             stored_bytes = jobs[0].stored_bytes
         tensors, raw_bytes = sum(len(job.entries) for job in jobs), sum(job.raw_bytes for job in jobs)
         report = SaveReport(None, tensors, raw_bytes, stored_bytes, time.perf_counter() - start)
+        if destination.is_folder:
+            indexes = {weights.path(weights.name) for weights in folder.weights}
+            sizes = (content().nbytes for name, content in folder.files.items() if name not in indexes)
+            report = replace(report, file_bytes=sum(sizes))
         return replace(report, losses=source.losses) if isinstance(source, LossySource) else report
 
 

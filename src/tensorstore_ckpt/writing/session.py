@@ -230,9 +230,10 @@ class Session:
         tensors = len(manifest.tensors.name)
         about_base = self._base.warnings(raw[SAME] + raw[RESIDUAL], raw.total()) if self._base else []
         self.warnings = SaveWarnings(self._rules.warnings() + cast_warnings(self._losses), about_base)
-        return SaveReport(
+        report = SaveReport(
             manifest.id, tensors, self._raw_bytes, stored_bytes, self.seconds, raw[SAME], raw[RESIDUAL], self._losses
         )
+        return replace(report, file_bytes=self.folder.file_bytes) if self.folder else report
 
     def _write_folder(self, folder: PackedFolder) -> None:
         """Files are no numbers: whatever the tensors' codec, zstd is the one for them."""
