@@ -197,3 +197,15 @@ def test_a_vast_index_or_range_costs_nothing():
 def test_a_pickle_that_inflates_is_refused():
     with pytest.raises(tc.UnsupportedError, match="would inflate"):
         tc.open(archive_of(b"]" * (17 << 20), zipfile.ZIP_DEFLATED))
+
+
+@pytest.mark.filterwarnings("ignore:.*is read without")
+def test_the_commands_get_past_an_unknown_object(tmp_path, tsckpt):
+    torch.save({"state_dict": WEIGHTS, "callback": Callback}, path := tmp_path / "a.ckpt")
+    tsckpt("convert", path, tmp_path / "a.tsckpt", "--prefix", "state_dict")
+    tsckpt("convert", path, tmp_path / "b.tsckpt", "--skip-unknown")
+    assert_same([tc.load(tmp_path / "a.tsckpt"), tc.load(tmp_path / "b.tsckpt")], [WEIGHTS, {"state_dict": WEIGHTS}])
+    assert "state_dict/w" in tsckpt("ls", path)
+    assert tc.verify(path).ok
+    with pytest.raises(tc.UsageError, match="objects that no copy can"):
+        tc.convert(path, path, skip_unknown=True)

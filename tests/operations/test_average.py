@@ -116,8 +116,10 @@ def test_the_command_gives_a_folder_that_transformers_loads(tsckpt, tmp_path):
     a, b = (transformers.GPT2LMHeadModel(config) for _ in "ab")
     a.save_pretrained(tmp_path / "a")
     b.save_pretrained(tmp_path / "b")
+    (tmp_path / "b" / "tokenizer.json").write_bytes(vocabulary := b" " * 100_000)
     arguments = ("average", tmp_path / "a", tmp_path / "b", "--weights", "3,1", "-o")
     tsckpt(*arguments, tmp_path / "mean", "--format", "safetensors")
+    assert (tmp_path / "mean" / "tokenizer.json").read_bytes() == vocabulary
     mean = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "mean")
     torch.testing.assert_close(mean.lm_head.weight, a.lm_head.weight * 0.75 + b.lm_head.weight * 0.25)
     assert "Choose another name" in tsckpt(*arguments, tmp_path / "a" / "model.safetensors", status=2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -14,7 +15,7 @@ from ..foreign.formats import WRITTEN
 from ..lossy.rules import MOMENT_BITS, Rule, Rules, is_lossy
 from ..operations import convert as converting
 from ..operations.lora.merge import merge_lora
-from ..reading.checkpoint import open
+from ..reading.checkpoint import opened
 from ..writing.target import CONTAINERS
 from . import options
 from .output import counted, print_json, say, share, size
@@ -94,8 +95,8 @@ def convert(
     """Copy a checkpoint or a model into our format, out of it, or between two others."""
     chosen = _rules_from(**rule_flags)
     with (
-        open(source, base=source_base, variant=variant) as opened,
-        merge_lora(opened, lora) if lora else opened as checkpoint,
+        opened(source, source_base, variant=variant) as whole,
+        merge_lora(whole, lora) if lora else nullcontext(whole) as checkpoint,
     ):
         report = converting.convert(
             checkpoint,

@@ -85,7 +85,7 @@ def ls(
 ) -> None:
     """List the tensors with their types, shapes and sizes."""
     with opened(path, base, require_base=sparsity) as source:
-        tensors = tensor_summaries(narrowed(source, prefix, select or None), sparsity)
+        tensors = tensor_summaries(narrowed(source, prefix, select or None, skip_unknown=True), sparsity)
     if as_json:
         print_json(tensors)
         return
@@ -112,7 +112,7 @@ def _totals(tensors: Sequence[TensorSummary]) -> tuple[str, str, str, str]:
 
 
 def _tensor_row(label: str, tensor: TensorSummary) -> tuple[str, ...]:
-    dtype = tensor.dtype + {"coo": " sparse", "key": " key", "quantized": " quantized"}.get(tensor.encoding, "")
+    dtype = tensor.dtype + {"plain": "", "packed": "", "coo": " sparse"}.get(tensor.encoding, f" {tensor.encoding}")
     if tensor.tied_to is not None:
         return f"{label} -> {tensor.tied_to}", dtype, str(list(tensor.shape)), "", "", "tied", ""
     return label, dtype, str(list(tensor.shape)), *_totals([tensor])

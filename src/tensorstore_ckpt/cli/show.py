@@ -16,7 +16,8 @@ from ..foreign.gguf_blocks import as_floats, block_type
 from ..lossy.rules import matching
 from ..operations.statistics import histogram, statistics
 from ..parallel import Workers
-from ..reading.checkpoint import Checkpoint, open
+from ..reading.checkpoint import Checkpoint, opened
+from ..reading.views import narrowed
 from . import options
 from .output import print_json, print_table, say, show_name
 
@@ -31,7 +32,8 @@ _BAR_WIDTH = 40
 @options.as_json
 def show(path: str, name: str, base: str | None, as_json: bool) -> None:
     """Print a tensor's statistics, NaN count, histogram and first values. Or a slice's, such as 'w[0, :8]'."""
-    with open(path, base=base) as checkpoint, Workers() as workers:
+    with opened(path, base) as source, Workers() as workers:
+        checkpoint = Checkpoint(narrowed(source, None, skip_unknown=True), "numpy", owner=False)
         sliced = None if name in checkpoint else re.fullmatch(r"(.*)\[([^\[\]]*)\]", name, re.DOTALL)
         if sliced and _matches(checkpoint, name) and not _matches(checkpoint, sliced[1]):
             sliced = None  # The brackets are the pattern's.

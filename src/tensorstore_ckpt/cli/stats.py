@@ -40,7 +40,7 @@ def stats(
         _search_run(steps, prefix, patterns, base, measure, as_json)
         return
     with opened(path, base) as source:
-        found = measure(narrowed(source, prefix, patterns or None))
+        found = measure(narrowed(source, prefix, patterns or None, skip_unknown=True))
     if as_json:
         print_json(_listed(found))
         return

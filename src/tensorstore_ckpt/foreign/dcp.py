@@ -19,7 +19,7 @@ from ..format.limits import MAX_MANIFEST_BYTES, MAX_NESTING, within_limits
 from ..format.tiling import MAX_BOXES, overlapping_cells
 from ..format.tree import Children, location, map_tree, tensor_name
 from ..storage import addresses
-from ..storage.files import File, closed_error, cut_short, replaced
+from ..storage.files import File, FileRange, closed_error, replaced
 from .source import StateSource
 from .torch_pickle.graph import Stream, read_graph
 from .torch_pickle.layouts import read_state
@@ -114,24 +114,6 @@ def _span(info: dict[str, Any], label: str) -> _Span:
     return _Span(info["relative_path"], *_counts((info["offset"], info["length"])))
 
 
-class _Window(File):
-    def __init__(self, file: File, span: _Span) -> None:
-        if span.offset + span.length > file.size:
-            raise cut_short(file.label, f"it has {file.size:,} bytes, but needs {span.offset + span.length:,}")
-        self.label, self.size = file.label, span.length
-        self._file, self._start = file, span.offset
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        self._file.read_into(self._start + offset, out)
-        return len(out)
-
-    def confirm_unchanged(self) -> None:
-        self._file.confirm_unchanged()
-
-    def close(self) -> None:
-        pass
-
-
 class _Items:
     """The files beside the metadata, each opened when it is first needed."""
 
@@ -154,7 +136,7 @@ class _Items:
         return self._files[name]
 
     def window(self, span: _Span) -> File:
-        return _Window(self.file(span.file), span)
+        return FileRange(self.file(span.file), span.offset, span.length)
 
     def shard(self, span: _Span, shape: Shape, dtype: DType) -> Array:
         tensor = read_state(self.window(span))

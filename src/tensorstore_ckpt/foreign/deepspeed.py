@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import math
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
 from typing import Any
 
-from ..arrays.array import Array
-from ..arrays.flat import FlatArray
+from ..arrays.concatenated import ConcatenatedArray, Span, Spans
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData
 from ..errors import CheckpointError, MissingFileError, UnsupportedError, warn
-from ..format.dtypes import NDArray
 from ..format.encodings import Kind
-from ..format.grid import Box, Grid, Shape, ceil_div, flat_span
+from ..format.grid import Shape, ceil_div
 from ..storage import addresses
-from ..storage.files import Extent, File
+from ..storage.files import File
 from ..storage.text import read_text
 from .folder import Folder, HasFolder
 from .folder_source import files_in
@@ -39,61 +35,13 @@ _MODEL_FILE = re.compile(r"(?:zero_pp_rank_[0-9]+_)?mp_rank_[0-9]+_model_states\
 _LATEST = "latest"
 _UNIVERSAL = "Make it whole with DeepSpeed's ds_to_universal.py."
 
-# An array with one axis, and the start and the length of a piece of it.
-_Piece = tuple[Array, int, int]
+
+def _line(tensors: Iterable[TensorData]) -> Spans:
+    return Spans.of(tensor.dense() for tensor in tensors)
 
 
-class _Line:
-    """Pieces of flat arrays, end to end."""
-
-    def __init__(self, pieces: Iterable[_Piece]) -> None:
-        self._pieces = list(pieces)
-        self._starts = [0, *accumulate(length for _, _, length in self._pieces)]
-        self.length = self._starts[-1]
-
-    @staticmethod
-    def of(tensors: Iterable[TensorData]) -> _Line:
-        arrays = [tensor.dense() for tensor in tensors]
-        if any(len(array.shape) != 1 for array in arrays):
-            raise ValueError("a partition is not flat")
-        return _Line((array, 0, array.size) for array in arrays)
-
-    def cut(self, start: int, length: int) -> Iterator[_Piece]:
-        if not 0 <= start <= start + length <= self.length:
-            raise ValueError("its partitions are shorter than its parameters")
-        at = bisect_right(self._starts, start) - 1
-        while length:
-            array, offset, size = self._pieces[at]
-            skipped = start - self._starts[at]
-            if taken := min(length, size - skipped):
-                yield array, offset + skipped, taken
-            start, length, at = start + taken, length - taken, at + 1
-
-
-class _JoinedArray(FlatArray):
-    def __init__(self, pieces: Sequence[_Piece], shape: Shape, like: Array) -> None:
-        super().__init__(shape, like.dtype)
-        self._line, self.remote = _Line(pieces), like.remote
-        if self._line.length < self.size or any(array.dtype is not like.dtype for array, _, _ in pieces):
-            raise ValueError("the partitions of a parameter do not make it whole")
-
-    def _read_run(self, start: int, out: NDArray) -> None:
-        flat = out.reshape(-1)
-        for array, offset, length in self._line.cut(start, out.size):
-            array.read_box((slice(offset, offset + length),), flat[:length])
-            flat = flat[length:]
-
-    def extents(self, box: Box) -> Iterable[Extent]:
-        start, stop = flat_span(box, self.shape)
-        for array, offset, length in self._line.cut(start, stop - start):
-            yield from array.extents((slice(offset, offset + length),))
-
-    def prepared(self, grid: Grid) -> Array:
-        return self if grid.contiguous else super().prepared(grid)
-
-
-def _joined(pieces: Iterable[_Piece], shape: Iterable[int], like: TensorData) -> TensorData:
-    array = _JoinedArray(list(pieces), tuple(shape), like.dense())
+def _joined(spans: Iterable[Span], shape: Iterable[int], like: TensorData) -> TensorData:
+    array = ConcatenatedArray(spans, tuple(shape), like.dtype)
     return TensorData(Kind("torch"), (array,), id(array))
 
 
@@ -101,7 +49,7 @@ def _stage_1_or_2(groups: Sequence[dict[str, Shape]], ranks: Sequence[Any]) -> I
     gaps = ranks[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
     partitions = zip(*(rank["single_partition_of_fp32_groups"] for rank in ranks), strict=True)
     for shapes, parts, gaps_after in zip(groups, partitions, gaps, strict=True):
-        line, start = _Line.of(parts), 0
+        line, start = _line(parts), 0
         for (name, shape), gap in zip(shapes.items(), gaps_after, strict=True):
             yield name, _joined(line.cut(start, math.prod(shape)), shape, parts[0])
             start += math.prod(shape) + gap
@@ -110,7 +58,7 @@ def _stage_1_or_2(groups: Sequence[dict[str, Shape]], ranks: Sequence[Any]) -> I
 
 
 def _stage_3(groups: Sequence[dict[str, Shape]], ranks: Sequence[Any]) -> Iterator[tuple[str, TensorData]]:
-    lines, start = [_Line.of(rank["fp32_flat_groups"]) for rank in ranks], 0
+    lines, start = [_line(rank["fp32_flat_groups"]) for rank in ranks], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         share = ceil_div(math.prod(shape), len(ranks))
         pieces = (piece for line in lines for piece in line.cut(start, share))
@@ -169,7 +117,7 @@ class _Reader:
             ]
             for name, shape in frozen.items():
                 parts = [each["frozen_param_fragments"][name] for each in models]
-                whole[name] = _joined(_Line.of(parts).cut(0, math.prod(shape)), shape, parts[0])
+                whole[name] = _joined(_line(parts).cut(0, math.prod(shape)), shape, parts[0])
         state = _in_place_of(model, whole)
         # Stage 3 leaves a stand-in in the place of each parameter.
         real = {*whole, *model["buffer_names"]}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,13 +13,13 @@ import msgspec
 import numpy as np
 
 from ..arrays.array import Array, MemoryArray
+from ..arrays.concatenated import ConcatenatedArray, Spans
 from ..arrays.flat import FlatArray
 from ..arrays.source import Source
 from ..errors import CorruptError, damaged
 from ..format.checksums import digest
 from ..format.dtypes import DTYPES, NDArray
 from ..format.folder import Listing, Weights, decode_listing
-from ..format.grid import Grid
 
 BYTE = DTYPES["uint8"]
 _BLOCK_BYTES = 8 << 20
@@ -97,23 +96,6 @@ class _StoredFile(FlatArray):
             raise named from error
 
 
-class _EndToEnd(FlatArray):
-    def __init__(self, parts: Sequence[Array]) -> None:
-        self._parts, self._starts = parts, list(accumulate((part.nbytes for part in parts), initial=0))
-        super().__init__((self._starts[-1],), BYTE)
-
-    def _read_run(self, start: int, out: NDArray) -> None:
-        number = bisect.bisect_right(self._starts, start) - 1
-        while out.size:
-            begin = start - self._starts[number]
-            if count := min(out.size, self._parts[number].nbytes - begin):
-                self._parts[number].read_box((slice(begin, begin + count),), out[:count])
-            start, out, number = start + count, out[count:], number + 1
-
-    def prepared(self, grid: Grid) -> Array:
-        return self
-
-
 @dataclass(frozen=True)
 class PackedFolder:
     """As a checkpoint stores it: one array of the listing and then every file."""
@@ -130,7 +112,8 @@ class PackedFolder:
         files = {name: content() for name, content in sorted(folder.files.items())}
         listing = Listing([(name, array.nbytes) for name, array in files.items()], list(folder.weights))
         text = msgspec.json.encode(listing)
-        return PackedFolder(_EndToEnd([in_memory(text)(), *files.values()]), len(text))
+        whole = Spans.of([in_memory(text)(), *files.values()])
+        return PackedFolder(ConcatenatedArray(whole.spans, (whole.length,), BYTE), len(text))
 
     def unpacked(self, label: str) -> Folder:
         text = _StoredFile(label, "the listing of its folder", self.array, 0, self.listing_bytes).values().tobytes()

@@ -16,7 +16,7 @@ from ..arrays.source import lazy_tree
 from ..containers.zip_reader import ZipDirectory
 from ..errors import CorruptError, MissingFileError, damaged
 from ..storage import addresses
-from ..storage.files import File, FileCursor
+from ..storage.files import File, FileCursor, FileRange
 from ..storage.text import json_field, read_json_object
 from .hdf5 import Hdf5Source
 from .model_files import check_inside
@@ -29,24 +29,6 @@ _WEIGHTS, _INDEX, _SHARD_SUFFIX = "model.weights.h5", "model.weights.json", ".we
 # Each is kept as text in the metadata, under its key.
 _DOCUMENTS = {"config.json": "keras.config", "metadata.json": "keras.metadata"}
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".msgpack")
-
-
-class _Entry(File):
-    """An entry of an archive as a file of its own."""
-
-    def __init__(self, archive: File, holder: File, offset: int, size: int) -> None:
-        self.label, self.size, self.path, self.version = archive.label, size, archive.path, archive.version
-        self._archive, self._holder, self._offset = archive, holder, offset
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        self._holder.read_into(self._offset + offset, out)
-        return len(out)
-
-    def confirm_unchanged(self) -> None:
-        self._archive.confirm_unchanged()
-
-    def close(self) -> None:
-        self._archive.close()
 
 
 class _KerasSource(StateSource):
@@ -85,7 +67,7 @@ def read(file: File, path: str | None) -> ForeignSource:
     entries = {entry.filename: entry for entry in zipfile.ZipFile(FileCursor(file)).infolist() if not entry.is_dir()}
 
     def located(name: str) -> tuple[File, EntryCheck]:
-        entry = _Entry(file, *directory.locate(name), entries[name].file_size)
+        entry = FileRange(*directory.locate(name), entries[name].file_size)
         return entry, EntryCheck(entry, 0, entry.size, entries[name].CRC, name)
 
     for name in filter(entries.__contains__, _DOCUMENTS):

@@ -15,6 +15,7 @@ from ..arrays.cast import convert
 from ..arrays.source import Source
 from ..arrays.tensor_data import TensorData, same_values
 from ..errors import UsageError, warn
+from ..foreign.folder import Folder, HasFolder, folder_of
 from ..foreign.gguf_blocks import as_floats
 from ..format.dtypes import DTYPES, DType, NDArray
 from ..format.encodings import Kind, RandomKey, SparseCoo
@@ -26,7 +27,7 @@ from ..reading.checkpoint import Checkpoint, open_any
 from ..reading.detection import is_location
 from ..storage.files import Extent
 from ..storage.urls import StorageOptions
-from .convert import kept_metadata
+from .kept_files import folder_for, kept_metadata
 
 _FRACTIONAL = ("float", "complex")
 _HOW_TO_NARROW = "Average the part that they share, such as prefix='model', or convert them with drop= or rename=."
@@ -72,7 +73,7 @@ def _common_type(dtypes: Collection[DType]) -> DType:
     return DTYPES["float64" if doubles else "float32"]
 
 
-class _MeanSource(Source):
+class _MeanSource(Source, HasFolder):
     format = "averaged"
 
     def __init__(
@@ -141,8 +142,11 @@ class _MeanSource(Source):
         """It is no step of any run, and the last step's metrics are not its own."""
         return {key: value for key, value in kept_metadata(self._last).items() if key not in (STEP_KEY, PUBLISHED_KEY)}
 
+    def folder(self) -> Folder:
+        return folder_for(self._last, exact=False)
+
     def left_out(self, kept: Collection[str]) -> list[str]:
-        return self._last.left_out(kept)
+        return self._last.left_out([*kept, *folder_of(self._last).files])
 
     def stored_bytes(self) -> int:
         return sum(source.stored_bytes() for source in self._sources)

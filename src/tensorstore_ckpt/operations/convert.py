@@ -33,7 +33,7 @@ from .verify import whole_files, without_damage
 
 
 def convert(
-    source: AnySource,
+    source: AnySource | Source,
     target: Target,
     *,
     format: str | None = None,
@@ -52,9 +52,9 @@ def convert(
     """Copy anything that `open` reads, with the options of `save`. One of ours may be its own target.
 
     The target's suffix, or `format`, chooses another library's format: "safetensors", "torch", "npz", "npy", "b2nd",
-    "json", "msgpack" or "onnx". The first two also write a model's folder, in shards of up to `max_shard_size` bytes.
-    What a format cannot hold is refused, or changed with a warning. Of a training state that keeps a config, a model's
-    folder gets the "model" alone.
+    "json", "msgpack", "onnx" or "gguf". The first two also write a model's folder, in shards of up to `max_shard_size`
+    bytes. What a format cannot hold is refused, or changed with a warning. Of a training state that keeps a config, a
+    model's folder gets the "model" alone.
 
     A model's folder is copied with all its files, and `format="folder"` gives it back with the same names, formats and
     shards. `variant` is as in `open`. A warning names any file that the copy leaves out.
@@ -206,6 +206,8 @@ def _why_needed(source: Source, skip_damaged: bool, changes_id: bool) -> str | N
     """Why the source must outlive even a faithful copy of it."""
     if skip_damaged:
         return "a damaged source is the only trace of what the copy leaves out"
+    if source.whole.is_partial:
+        return "it holds objects that no copy can"
     if changes_id and STEP_KEY in source.metadata():
         return "other steps of its run may need it as their base"
     return None

@@ -10,6 +10,7 @@ from ..arrays.joined import stored_parts
 from ..arrays.source import Source, originals, tied_names
 from ..arrays.stored import StoredArray
 from ..errors import CheckpointError
+from ..foreign.gguf_blocks import block_type
 from ..foreign.model_files import FILES_KEY
 from ..format.table import RESIDUAL, SAME, WHOLE
 from ..reading.sharded_source import OwnSource, ShardedSource
@@ -55,7 +56,7 @@ def tensor_summaries(source: Source, sparsity: bool = False) -> list[TensorSumma
                 codec=coded.layout.codec if isinstance(coded, StoredArray) else "none",
                 chunks=main.grid.chunks,
                 framework=data.kind.framework,
-                encoding=str(encoding.__struct_config__.tag) if encoding else "plain",
+                encoding=str(encoding.__struct_config__.tag) if encoding else block_type(data) or "plain",
                 tied_to=tied_to.get(name),
                 lossy=data.kind.lossy,
                 sparsity=Tensor(source, index, "numpy").sparsity() if sparsity else None,

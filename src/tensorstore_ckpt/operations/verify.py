@@ -189,7 +189,7 @@ def whole_files(source: Source) -> Folder:
 
 def _check_trees(source: Source) -> None:
     source.metadata()
-    if sorted(ref.index for _, ref in tensor_refs(source.tree())) != list(source.indexes.values()):
+    if sorted(ref.index for _, ref in tensor_refs(source.partial_tree())) != list(source.indexes.values()):
         raise damaged(source.label, "its tree and its list of tensors disagree")
 
 

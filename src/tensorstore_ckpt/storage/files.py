@@ -109,6 +109,25 @@ class MemoryFile(File):
         self._data = None
 
 
+class FileRange(File):
+    """A part of a file, such as an entry of an archive, as a file of its own. Closing it leaves that file open."""
+
+    def __init__(self, file: File, offset: int, size: int) -> None:
+        if offset + size > file.size:
+            raise cut_short(file.label, f"it has {file.size:,} bytes, but needs {offset + size:,}")
+        self.label, self.size, self._file, self._offset = file.label, size, file, offset
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        self._file.read_into(self._offset + offset, out)
+        return len(out)
+
+    def confirm_unchanged(self) -> None:
+        self._file.confirm_unchanged()
+
+    def close(self) -> None:
+        pass
+
+
 class FileCursor(io.RawIOBase):
     """A `File` as a seekable file object, for libraries that want one."""
 
