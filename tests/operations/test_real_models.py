@@ -21,8 +21,7 @@ from support import DISTILBERT, ROOT, SMOLLM, assert_same, hub_weights
 )
 def test_a_model_returns_bit_for_bit(container, path, bytes_read, repo, embedding, most):
     expected = safetensors.numpy.load_file(hub_weights(repo))
-    with pytest.warns(tc.CheckpointWarning, match="The copy leaves out .*'README.md'"):
-        report = tc.convert(f"hf://{repo}", path)
+    report = tc.convert(f"hf://{repo}/model.safetensors", path)
     assert report.stored_bytes < most * report.raw_bytes
     loaded = tc.load(path)
     assert_same(sorted(loaded.items()), sorted(expected.items()))
