@@ -117,7 +117,7 @@ def test_the_command_gives_a_folder_that_transformers_loads(tsckpt, tmp_path):
     a.save_pretrained(tmp_path / "a")
     b.save_pretrained(tmp_path / "b")
     (tmp_path / "b" / "tokenizer.json").write_bytes(vocabulary := b" " * 100_000)
-    arguments = ("average", tmp_path / "a", tmp_path / "b", "--weights", "3,1", "-o")
+    arguments = ("average", tmp_path / "a", tmp_path / "b", "--weights", "3,1", "--output")
     tsckpt(*arguments, tmp_path / "mean", "--format", "safetensors")
     assert (tmp_path / "mean" / "tokenizer.json").read_bytes() == vocabulary
     mean = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "mean")
@@ -130,7 +130,7 @@ def test_the_mean_of_steps_is_no_step(tsckpt, tmp_path):
     with tc.CheckpointManager(tmp_path / "run", keep_last=1, keep_every=1, trim_older_to="model") as manager:
         for step in (1, 2):
             manager.save(step, {"model": {"w": np.full(2, step, "f4")}, "moment": np.ones(2)}, metrics={"loss": 1})
-    arguments = ("average", manager.path(1), manager.path(2), "-o")
+    arguments = ("average", manager.path(1), manager.path(2), "--output")
     assert "prefix='model'" in tsckpt(*arguments, tmp_path / "mean.tsckpt", status=2)
     tsckpt(*arguments, manager.path(2), "--prefix", "model", status=2)
     tsckpt(*arguments, tmp_path / "run", "--prefix", "model", status=2)

@@ -16,7 +16,7 @@ from .output import counted, print_json, say, size
 
 @click.command(epilog=f"Each SOURCE is {options.SOURCES}.")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
-@click.option("--output", "-o", required=True, metavar="TARGET", help="What to write, as for `tsckpt convert`.")
+@click.option("--output", required=True, metavar="TARGET", help="What to write, as for `tsckpt convert`.")
 @click.option("--weights", metavar="W1,W2,...", help="One for each source. They are divided by their sum.")
 @click.option("--format", help="Another library's format, if TARGET's suffix does not tell it.")
 @options.prefix
