@@ -17,7 +17,7 @@ from support import assert_same, weights
 from support.folders import carried, contents, there_and_back
 from tensorstore_ckpt.foreign import folder_writer
 from tensorstore_ckpt.foreign.folder import PackedFolder, in_memory
-from tensorstore_ckpt.foreign.model_files import FILES_KEY
+from tensorstore_ckpt.foreign.model_files import FILES_KEY, pack_files, unpack_files
 from tensorstore_ckpt.storage import addresses
 from tensorstore_ckpt.writing.options import SaveOptions
 from tensorstore_ckpt.writing.session import Session
@@ -67,12 +67,50 @@ def test_every_file_returns_and_the_state_is_the_weights_alone(model, path, tmp_
     report = tc.convert(model, path, codec=codec)
     assert_same(tc.load(path), STATE)
     assert (report.tensors, report.id) == (2, tc.save(STATE, tmp_path / "plain.tsckpt").id)
-    assert list(tc.open(path).metadata[FILES_KEY]) == ["config.json"]
+    assert carried(path).keys() == FILES.keys() - {"config.json"} | {"2_Normalize/"}
     assert (tc.verify(path).ok, tc.diff(model, path).metadata) == (True, ())
     tc.convert(path, path, codec="lz4", metadata=tc.open(path).metadata)
     assert exported(path, tmp_path) == contents(model)
     (model / "optimizer.pt").write_bytes(NOISE[::-1])
     assert tc.diff(model, path).metadata == (f"{FILES_KEY}/optimizer.pt",)
+
+
+def test_the_metadata_has_a_tokenizer_that_is_stored_apart(model, path, tmp_path):
+    expected = {name: FILES[name] for name in ("config.json", "tokenizer.json", "tokenizer_config.json")}
+    tc.convert(model, path)
+    with tc.open(path) as closed:
+        pass
+    for checkpoint in (closed, tc.open(path), tc.average([path]), tc.average([model])):
+        assert unpack_files(checkpoint.metadata, "it") == expected
+    tc.save(checkpoint.tree, other := tmp_path / "other.tsckpt", checkpoint.metadata)
+    assert expected.items() < exported(other, tmp_path).items()
+
+
+@pytest.mark.filterwarnings("ignore:The copy leaves out 'tokenizer.json', 'tokenizer_config.json' of")
+@pytest.mark.parametrize("copy", [tc.convert, lambda old, new, metadata: tc.save(tc.open(old).tree, new, metadata)])
+def test_a_given_tokenizer_is_not_mixed_with_the_old_one(model, tmp_path, copy):
+    tc.convert(model, path := tmp_path / "x.tsckpt")
+    copy(path, path, metadata={FILES_KEY: pack_files({"config.json": b"{}", "vocab.txt": b"new"})})
+    assert exported(path, tmp_path).keys() ^ contents(model).keys() == {
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "vocab.txt",
+    }
+
+
+def test_a_log_may_grow_while_it_is_copied(model, tmp_path):
+    def append(*_):
+        with open(model / "train.log", "ab") as log:
+            log.write(b"more")
+
+    tc.convert(fill(model, {"train.log": b"start"}), path := tmp_path / "x.tsckpt", progress=append)
+    assert exported(path, tmp_path)["train.log"].startswith(b"start")
+
+
+def test_a_file_that_we_may_not_read_is_named(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: not path.endswith("optimizer.pt"))
+    with pytest.warns(tc.CheckpointWarning, match="leaves out 'optimizer.pt' of"):
+        tc.convert(model, tmp_path / "x.tsckpt")
 
 
 def test_files_do_not_add_to_the_manifest_and_stock_zarr_sees_one_array(model, tmp_path):
@@ -120,6 +158,8 @@ def test_damage_costs_only_the_files_that_it_hits(model, tmp_path):
     assert not tc.verify(path)
     with pytest.warns(tc.CheckpointWarning, match="whose listing is damaged"):
         assert exported(path, tmp_path, skip_damaged=True).keys() == {"config.json", "model.safetensors"}
+    with pytest.warns(tc.CheckpointWarning, match="lacks any tokenizer"):
+        assert list(tc.open(path).metadata[FILES_KEY]) == ["config.json"]
     assert_same(tc.load(path), STATE)
 
 
@@ -186,10 +226,15 @@ def test_a_target_in_the_folder_is_no_part_of_it(model):
     assert contents(model / "copy") == before
 
 
-def test_the_folder_of_a_base_is_not_replaced(model, tmp_path):
-    tc.convert(model, delta := tmp_path / "delta.tsckpt", base=model)
-    with pytest.raises(tc.UsageError, match="it holds a base"):
+def test_only_a_whole_delta_replaces_the_folder_of_its_base(model, tmp_path):
+    tuned = fill(tmp_path / "tuned", FILES | {"2_Normalize/a": b"", "model.safetensors": STATE | {"b": weights(100)}})
+    tc.convert(tuned, delta := tmp_path / "delta.tsckpt", base=model)
+    for source, select in ((delta, "a"), (tc.average([tuned, model]), None)):
+        with pytest.raises(tc.UsageError, match="it holds a base"):
+            tc.convert(source, model, format="folder", select=select)
+    with pytest.warns(tc.CheckpointWarning, match="which no longer loads"):
         tc.convert(delta, model, format="folder")
+    assert contents(model) == contents(tuned)
 
 
 def test_files_are_dropped_by_pattern(model, tmp_path):
@@ -210,14 +255,16 @@ def test_no_stale_copy_of_the_weights_outlives_a_change(model, tmp_path):
     tc.convert(model, path := tmp_path / "x.tsckpt")
     assert copies.keys() < carried(path).keys()
     stale = "leaves out 'model.fp16.safetensors', 'onnx/', 'pytorch_model.bin' of"
-    with pytest.raises(tc.UsageError, match="in place: its files .*'optimizer.pt'"):
-        tc.convert(path, path, rename={"a": "c"})
     for source in (model, path):
         with pytest.warns(tc.CheckpointWarning, match=stale):
             kept = exported(source, tmp_path, rules=[tc.Rule("*", dtype="float16")])
         assert contents(model).keys() - kept.keys() == {*copies, "onnx"}
         with pytest.warns(tc.CheckpointWarning, match="leaves out '2_Dense/', .*'optimizer.pt'"):
             assert {"tokenizer.json", "README.md"} < exported(source, tmp_path, select="a").keys()
+    before = carried(path)
+    with pytest.warns(tc.CheckpointWarning, match="keeps .*'optimizer.pt'.* as before the change"):
+        tc.convert(path, path, select="a")
+    assert (list(tc.open(path)), carried(path)) == (["a"], before)
 
 
 def test_a_merged_adapter_keeps_the_files_of_its_base(tmp_path):
@@ -234,6 +281,15 @@ def test_a_merged_adapter_keeps_the_files_of_its_base(tmp_path):
             merged = exported(tc.merge_lora(source, adapter), tmp_path)
         assert merged.pop("model.safetensors") != (base / "model.safetensors").read_bytes()
         assert {name: data for name, data in merged.items() if data is not None} == FILES
+    (base / "pytorch_model.bin").unlink()
+    expected = exported(tc.merge_lora(base, adapter), tmp_path)
+    for _ in range(2):
+        tc.convert(tc.merge_lora(base, adapter), base / "merged", format="safetensors")
+    assert contents((base / "merged").rename(tmp_path / "merged")) == expected
+    with pytest.raises(tc.UsageError, match="it holds a base"):
+        tc.convert(tc.merge_lora(tc.average([base, packed]), adapter), base, format="safetensors")
+    tc.convert(tc.merge_lora(base, adapter), base, format="safetensors")
+    assert contents(base) == expected
 
 
 def test_an_index_is_written_anew_once_it_is_untrue(model, tmp_path):
@@ -263,6 +319,28 @@ def test_parts_of_a_pipeline(pipeline, tmp_path):
     os.rename(pipeline / "vae", tmp_path / "shared")
     (pipeline / "vae").symlink_to(tmp_path / "shared")
     assert exported(pipeline, tmp_path)["vae/config.json"] == b"{}"
+
+
+def test_subfolders_that_are_no_components(pipeline):
+    fill(
+        pipeline, dict.fromkeys(["vae_decoder/openvino_model.bin", "loras/a.safetensors", "loras/b.safetensors"], b"1")
+    )
+    assert list(tc.open(pipeline).tree) == ["unet", "vae"]
+    assert contents(there_and_back(pipeline)) == contents(pipeline)
+
+
+def test_the_subfolders_are_another_copy_of_a_pipelines_one_file(pipeline, tmp_path):
+    (pipeline / "all-ema.safetensors").unlink()
+    fill(pipeline, {"all.safetensors": STATE})
+    assert exported(pipeline, tmp_path) == contents(pipeline)
+    with pytest.warns(tc.CheckpointWarning, match="leaves out 'unet/diffusion_pytorch_model.safetensors', 'vae/"):
+        exported(pipeline, tmp_path, rules=[tc.Rule("*", dtype="float16")])
+
+
+def test_a_component_saved_over_its_pipeline_keeps_its_config(pipeline, tmp_path):
+    tc.convert(pipeline, path := tmp_path / "x.tsckpt")
+    tc.save(tc.open(path, prefix="unet"), path)
+    assert exported(path, tmp_path)["unet/config.json"] == b"{}"
 
 
 def test_a_pipeline_in_a_bucket(pipeline, s3, tmp_path):

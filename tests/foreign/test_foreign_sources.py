@@ -300,7 +300,7 @@ def test_onnx_typed_fields_subgraphs_and_the_graph(tmp_path):
     with pytest.warns(tc.CheckpointWarning, match="subgraphs: 'inner'"):
         checkpoint = tc.open(tmp_path / "x.onnx")
     assert_same((tc.load(checkpoint), checkpoint.metadata), ({"half": np.float16([1.5, -2])}, {"author": "me"}))
-    with pytest.raises(tc.UsageError, match="graph would be lost"):
+    with pytest.raises(tc.UsageError, match="in place: it holds objects that no copy can"):
         tc.convert(checkpoint, tmp_path / "x.onnx")
 
 

@@ -167,6 +167,8 @@ def test_what_is_not_read_is_named(model, tmp_path, monkeypatch):
     path = write(tmp_path / "x", {"new": (PLAIN["f2"], 200), "old": PLAIN["f4"]})
     with pytest.warns(tc.CheckpointWarning, match=r"without 'new' \(of the type 200"):
         assert_same(tc.load(path), {"old": PLAIN["f4"]})
+    with pytest.warns(tc.CheckpointWarning), pytest.raises(tc.UsageError, match="in place"):
+        tc.convert(path, path, format="gguf")
     write(path, {"q": (Q4, Type.Q4_0), "old": PLAIN["f4"]}, endianess=gguf.GGUFEndian.BIG)
     with pytest.warns(tc.CheckpointWarning, match=r"without 'q' \(big-endian blocks"):
         assert_same(tc.load(path), {"old": PLAIN["f4"]})

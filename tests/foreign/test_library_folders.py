@@ -13,6 +13,7 @@ import tensorstore_ckpt as tc
 from support import assert_same
 from support.folders import contents, there_and_back
 from support.killed_trainer import make_trainer, tiny_model
+from tensorstore_ckpt.integrations.transformers import from_pretrained
 
 pytestmark = [
     pytest.mark.slow,
@@ -123,6 +124,8 @@ def test_a_diffusers_pipeline(tmp_path):
     for source in (folder, packed):
         assert list(tc.open(source).tree) == ["text_encoder", "unet", "vae"]
         assert tc.diff(tc.load(source, "torch", prefix="vae"), dict(pipeline.vae.state_dict())).equal
+        encoder = from_pretrained(source, prefix="text_encoder")
+        assert_same(dict(encoder.state_dict()), dict(pipeline.text_encoder.state_dict()))
 
     tc.convert(packed, tmp_path / "joined", format="safetensors")
     assert sorted(os.listdir(tmp_path / "joined/unet")) == ["config.json", "diffusion_pytorch_model.safetensors"]

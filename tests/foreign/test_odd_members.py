@@ -199,3 +199,17 @@ def test_blosc2(tmp_path):
     run_python(code, tmp_path / "plugin.b2nd")
     with pytest.raises(tc.UnsupportedError, match="codec or filter 200"):
         tc.load(tmp_path / "plugin.b2nd")
+
+
+@pytest.mark.filterwarnings("ignore:.*is read without")
+def test_a_file_with_an_unread_member_is_not_replaced_by_its_copy(tmp_path):
+    records = np.zeros(2, [("a", "i4")])
+    np.savez(tmp_path / "npz.npz", w=W, records=records)
+    (tmp_path / "msgpack").write_bytes(msgpack.packb({"step": 1, "odd": msgpack.ExtType(9, b"x")}))
+    with h5py.File(tmp_path / "hdf5", "w") as file:
+        file["w"], file["records"] = W, records
+    for path in list(tmp_path.iterdir()):
+        before = path.read_bytes()
+        with pytest.raises(tc.UsageError, match="in place: it holds objects that no copy can"):
+            tc.convert(path, path, format="msgpack")
+        assert path.read_bytes() == before

@@ -70,7 +70,6 @@ def read(file: File, path: str | None) -> ForeignSource:
         dtype, plugins = from_numpy(array.dtype), _plugins(array.schunk.cparams)
     if dtype is None:
         raise UnsupportedError(f"{label!r} has the type {array.dtype}, which is not numeric. Convert it with blosc2.")
-    warn_of_left_out(label, left_out)
     extra = metadata.pop(EXTRA_KEY, None)
 
     def read_box(box: Box) -> Any:
@@ -83,9 +82,10 @@ def read(file: File, path: str | None) -> ForeignSource:
         raise UnsupportedError(f"{label!r} needs the codec or filter {plugins[0]} of Blosc2. Install that plugin.")
 
     values = LibraryArray(read_box, tuple(array.shape), dtype, tuple(max(1, n) for n in array.chunks))
-    return with_extra_metadata(
+    source = with_extra_metadata(
         StateSource("b2nd", label, [file], TensorData(Kind("numpy"), (values,)), metadata), extra
     )
+    return warn_of_left_out(source, left_out)
 
 
 def write(job: ExportJob) -> None:

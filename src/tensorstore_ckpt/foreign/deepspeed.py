@@ -135,7 +135,12 @@ def _in_place_of(model: Any, whole: dict[str, TensorData]) -> dict[str, Any]:
     """
     state: dict[str, Any] = model["module"]
     ties = dict(model.get("shared_params") or {})
-    whole |= {name: whole[original] for name, original in ties.items() if original in whole}
+    # DeepSpeed does not list those of a module that has two names, but they share their memory.
+    places = {name: place for name, value in state.items() if type(value) is TensorData and (place := value.identity)}
+    known = {places[name]: name for name in (*model["buffer_names"], *whole) if name in places}
+    ties |= {name: known[place] for name, place in places.items() if place in known and name not in whole}
+    sources = {name: state[name] for name in model["buffer_names"] if name in state} | whole
+    whole |= {name: sources[original] for name, original in ties.items() if original in sources}
     state.update(whole)
     return state
 

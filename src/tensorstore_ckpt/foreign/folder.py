@@ -56,6 +56,9 @@ class Folder:
 class HasFolder(ABC):
     """A source that may have come from a model's folder."""
 
+    # Of a computed source that is a new version of one model: that model's address.
+    home: str | None = None
+
     @abstractmethod
     def folder(self) -> Folder:
         """Less the files that lie in its metadata."""
@@ -64,6 +67,10 @@ class HasFolder(ABC):
 def folder_of(source: Source) -> Folder:
     """That of the whole source, whatever part of it this view shows."""
     return source.whole.folder() if isinstance(source.whole, HasFolder) else Folder()
+
+
+def home_of(source: Source) -> str | None:
+    return (source.whole.home if isinstance(source.whole, HasFolder) else None) or source.address
 
 
 def outline(source: Source) -> str:

@@ -16,7 +16,7 @@ from ..errors import MissingFileError, UnsupportedError
 from ..format.folder import Weights, folders_of, is_safe_name
 from ..format.tree import TensorRef, replace_refs
 from ..storage import addresses
-from ..storage.files import replaced
+from ..storage.files import FileRange, replaced
 from .export import is_text
 from .folder import BYTE, Content, Folder, HasFolder, in_memory, outline
 from .model_files import USUAL_MODEL_FILES, is_model_file, read_weight_map
@@ -24,6 +24,7 @@ from .source import ForeignSource
 from .weights_names import is_apart, is_index
 
 _HUB_CACHE = re.compile(r"[/\\]models--[^/\\]+[/\\]snapshots[/\\]")
+_LOG = re.compile(r".*\.(?:log|out|err|txt|csv|jsonl|wandb)|events\.out\.tfevents\..*")
 
 
 class Component(NamedTuple):
@@ -106,11 +107,20 @@ def _weights_of(key: str, component: Component) -> Weights:
     return Weights(key, name, source.format, outline(source), shards, metadata)
 
 
+class _Log(FileRange):
+    """A running job may append to it. The copy has what was there when it was opened."""
+
+    def confirm_unchanged(self) -> None:
+        pass
+
+
 def file_at(path: str) -> Array:
     def gone() -> MissingFileError:
         return MissingFileError(str(replaced(path)))
 
     file = addresses.store_for(path).open_pooled(path, gone)
+    if _LOG.fullmatch(os.path.basename(path)) and not file.is_remote:
+        file = _Log(file, 0, file.size)
     return FileArray(file, 0, (file.size,), BYTE)
 
 
@@ -141,7 +151,7 @@ def files_in(folder: str, components: Collection[str]) -> dict[str, Content]:
 
 def _may_read(folder: str, name: str, path: str) -> bool:
     """A link in a stranger's repository may lead to a secret, which must not get into a file that is then shared."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(path) or not (is_model_file(name) or os.access(path, os.R_OK)):
         return False
     if not os.path.islink(path) or _HUB_CACHE.search(folder):
         return True

@@ -141,11 +141,11 @@ def read(file: File, path: str | None) -> ForeignSource:
             if len(tensors.state) + len(tensors.left_out) != metadata.get(_SPLIT_TENSORS):
                 raise damaged(label, "its files do not hold as many tensors as it says")
             metadata = {key: value for key, value in metadata.items() if key not in _SPLIT_KEYS}
-        warn_of_left_out(label, [f"{name!r} ({why})" for name, why in tensors.left_out.items()])
         extra = metadata.pop(EXTRA_KEY) if isinstance(metadata.get(EXTRA_KEY), str | bytes) else None
         if types := {key: fields[key].type for key in metadata if fields[key].type != usual_type(metadata[key])}:
             metadata[_TYPES_KEY] = types
         source = with_extra_metadata(StateSource("gguf", label, files, tensors.state, metadata), extra)
+        warn_of_left_out(source, [f"{name!r} ({why})" for name, why in tensors.left_out.items()])
         on_error.pop_all()
     return source
 

@@ -128,7 +128,7 @@ class GroupSource(Source):
     def _warn_of_left_out(self) -> None:
         if self._left_out or not self.names:
             self._check()  # Damage may be the cause.
-        warn_of_left_out(self.label, self._left_out)
+        warn_of_left_out(self, self._left_out)
 
     def tensor(self, index: int) -> TensorData:
         return self._tensors[index]

@@ -19,7 +19,7 @@ from ..storage.urls import Url
 from .folder import Content
 from .folder_source import file_at, files_in
 from .model_files import ADAPTER_CONFIG, CONFIG, INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME, read_weight_map
-from .weights_names import PIPELINE_MARKS, is_apart, is_index, is_other_copy, pick_weights_or_components
+from .weights_names import PIPELINE_MARKS, is_apart, is_index, other_copies, pick_weights_or_components
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/\w+/[^/]+|[^/]+))?(?:/(?P<file>.*))?")
@@ -82,7 +82,7 @@ def files_beside(weights: Download) -> dict[str, Content]:
         try:
             names = [name for name in list_files(weights.pinned) if is_safe_name(name) and not is_apart(name)]
             indexes = {f"{key}/{name}".lstrip("/") for key, name in weights.weights.items()}
-            wanted = [name for name in names if name in indexes or not is_other_copy(name, weights.weights)]
+            wanted = set(names) - (other_copies(names, weights.weights) - indexes)
             return {name: partial(_downloaded, weights.pinned, name) for name in sorted(wanted)}
         except CheckpointError as error:
             message = f"Only the files that are in the Hub's cache are kept. {error}"

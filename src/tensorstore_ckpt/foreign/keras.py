@@ -40,6 +40,7 @@ class _KerasSource(StateSource):
             _merge(state, lazy_tree(part), label)
             _merge(metadata, part.metadata(), None)
         super().__init__("keras", label, files, state, metadata)
+        self.is_partial = any(part.is_partial for part in parts)
 
     def close(self) -> None:
         for part in self._parts:
@@ -77,7 +78,7 @@ def read(file: File, path: str | None) -> ForeignSource:
     source = _KerasSource(file.label, [file], [Hdf5Source(*located(_WEIGHTS))], documents)
     if others := [name for name in entries if name != _WEIGHTS and name not in _DOCUMENTS]:
         message = f"The copy leaves out {listed(others)} of {file.label!r}. Keep the original if you need them."
-        source.folder_left_out = lambda kept: [message]
+        source.folder_left_out, source.is_partial = lambda kept: [message], True
     return source
 
 

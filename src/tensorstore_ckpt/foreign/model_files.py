@@ -170,8 +170,8 @@ def _own_class(model: Any) -> type:
     return next((kind for kind in type(model).__mro__[:-1] if not kind.__module__.startswith("torch.")), type(model))
 
 
-def pack_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {name: zlib.compress(data) for name, data in files.items()}
+def pack_files(files: Mapping[str, bytes], level: int = zlib.Z_DEFAULT_COMPRESSION) -> dict[str, bytes]:
+    return {name: zlib.compress(data, level) for name, data in files.items()}
 
 
 def unpack_files(metadata: Mapping[Any, Any], label: str) -> dict[str, bytes]:

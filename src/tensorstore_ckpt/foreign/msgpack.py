@@ -140,8 +140,8 @@ def read(file: File, path: str | None) -> ForeignSource:
         if "truncated" in str(error):
             raise cut_short(file.label, "its MessagePack ends early") from None
         raise damaged(file.label, f"it is not valid MessagePack in Flax's layout ({error})") from None
-    warn_of_left_out(file.label, parser.left_out)
-    return with_extra_metadata(StateSource("msgpack", file.label, [file], state), parser.extra)
+    source = with_extra_metadata(StateSource("msgpack", file.label, [file], state), parser.extra)
+    return warn_of_left_out(source, parser.left_out)
 
 
 def _is_held(value: Any) -> bool:

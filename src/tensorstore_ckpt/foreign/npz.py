@@ -70,8 +70,7 @@ def read(file: File, path: str | None) -> ForeignSource:
                 refusals.append(error)
     if refusals and not state:
         raise refusals[0]
-    warn_of_left_out(file.label, left_out)
-    return with_extra_metadata(StateSource("npz", file.label, [file], state), extra)
+    return warn_of_left_out(with_extra_metadata(StateSource("npz", file.label, [file], state), extra), left_out)
 
 
 def _is_entry_name(name: str) -> bool:

@@ -142,10 +142,10 @@ def read(file: File, path: str | None) -> ForeignSource:
             raise damaged(label, f"its initializer {proto.name!r} is invalid ({error})") from None
     if inner := _inner_initializers(model.graph):
         left_out.append(f"its sparse initializers and those of subgraphs: {listed(inner)}")
-    warn_of_left_out(label, left_out)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     extra = metadata.pop(EXTRA_KEY, None)
-    return with_extra_metadata(StateSource("onnx", label, [file, *external.files.values()], state, metadata), extra)
+    source = with_extra_metadata(StateSource("onnx", label, [file, *external.files.values()], state, metadata), extra)
+    return warn_of_left_out(source, left_out)
 
 
 def _type_codes(onnx: Any) -> dict[str, int]:

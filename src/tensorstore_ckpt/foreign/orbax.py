@@ -111,8 +111,7 @@ def _source(path: str) -> ForeignSource:
         )
     source = _OrbaxSource(reader, state)
     set_folder(source, folder, reader.is_part)
-    warn_of_left_out(path, reader.left_out)
-    return source
+    return warn_of_left_out(source, reader.left_out)
 
 
 class _Reader:

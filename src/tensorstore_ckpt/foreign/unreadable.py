@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import codecs
 import importlib
-from typing import Any
+from typing import Any, TypeVar
 
+from ..arrays.source import Source
 from ..errors import CheckpointError, UnsupportedError, warn
 from ..storage.files import File, cut_short
 
@@ -13,6 +14,7 @@ from ..storage.files import File, cut_short
 MOST_STRINGS = 1_000_000
 LFS_POINTER = b"version https://git-lfs"
 _MOST_NAMED = 20
+_Source = TypeVar("_Source", bound=Source)
 
 RESAVE = "Load it with its own library and pass the state to tensorstore_ckpt.save."
 _DOWNLOAD = "Check the address and your access to it, and download it again."
@@ -73,8 +75,10 @@ def listed(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def warn_of_left_out(label: str, members: list[str]) -> None:
+def warn_of_left_out(source: _Source, members: list[str]) -> _Source:
     """Each member of the file is given as its name, and in brackets why we cannot read it."""
     if members:
+        source.is_partial = True  # So that no copy may replace the file.
         more = f", and {len(members) - _MOST_NAMED:,} more" if members[_MOST_NAMED:] else ""
-        warn([f"{label!r} is read without {', '.join(members[:_MOST_NAMED])}{more}."], stacklevel=2)
+        warn([f"{source.label!r} is read without {', '.join(members[:_MOST_NAMED])}{more}."], stacklevel=2)
+    return source

@@ -17,7 +17,10 @@ _WEIGHT_NAMES = (
     (TORCH_NAME, "_model.bin"),
     ("flax_model.msgpack", "_model.msgpack"),
 )
-_STEM = r"(?:model|(?:pytorch|flax|tf|rust|adapter|openvino|diffusion_pytorch|diffusion_flax)_model|consolidated)"
+_STEM = (
+    r"(?:model|consolidated"
+    r"|(?:pytorch|flax|tf|rust|adapter|openvino|diffusion_pytorch|diffusion_flax|open_clip|open_clip_pytorch)_model)"
+)
 _SHARD = r"-[0-9]{5}-of-[0-9]{5}"
 # The last two forms of a variant's index are those of diffusers, before and since its release 0.31.
 _VARIANT = re.compile(
@@ -28,8 +31,10 @@ _MODEL_WEIGHTS = re.compile(rf"{_STEM}(?:[.-].*)?\.(?:safetensors|bin|msgpack|h5
 _WHOLE_MODEL = re.compile(r".*\.(?:onnx|onnx_data|gguf|tflite|nemo)|(?:onnx|openvino|coreml|original|metal)/.*")
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".msgpack", ".h5", ".distcp")
 # Each says that the weights may lie in subfolders: diffusers' two, sentence-transformers' and accelerate's.
-PIPELINE_MARKS = frozenset({"model_index.json", "modular_model_index.json", "modules.json", "random_states_0.pkl"})
-_STOCK_STEP = re.compile(r"checkpoint-[0-9]+")
+_DIFFUSERS_MARKS = ("model_index.json", "modular_model_index.json")
+PIPELINE_MARKS = frozenset({*_DIFFUSERS_MARKS, "modules.json", "random_states_0.pkl"})
+# The stock Trainer pushes its latest to the Hub under the second name.
+_STOCK_STEP = re.compile(r"checkpoint-[0-9]+|last-checkpoint")
 
 
 def variant_of(name: str) -> str | None:
@@ -59,7 +64,8 @@ def pick_weights(label: str, names: Collection[str], variant: str | None = None)
     """Of the files in a model's folder, the one to open. With no such `variant`: the plain one, or the only one."""
     groups: dict[str | None, list[str]] = {}
     for name in names:
-        groups.setdefault(variant_of(name), []).append(name)
+        if not (name.startswith("openvino_") and name.endswith(".bin")):  # Bare values, which only look like torch's.
+            groups.setdefault(variant_of(name), []).append(name)
     plain = groups.pop(None, [])
     if variant not in groups:
         found = _plain_weights(label, plain)
@@ -106,6 +112,16 @@ def _top_weights(label: str, names: Collection[str], variant: str | None) -> str
     return pick_weights(label, names, variant)
 
 
+def _component_weights(label: str, names: Collection[str], variant: str | None) -> str | None:
+    """A subfolder of loose files, such as several LoRAs, is no component."""
+    try:
+        return pick_weights(label, names, variant)
+    except UsageError:
+        if any(map(_MODEL_WEIGHTS.fullmatch, names)):
+            raise
+        return None
+
+
 def pick_weights_or_components(label: str, paths: Collection[str], variant: str | None) -> dict[str, str]:
     """The file to open at the top, under "", or else that in each subfolder of a pipeline. It may find none."""
     folders: dict[str, list[str]] = {"": []}
@@ -120,7 +136,7 @@ def pick_weights_or_components(label: str, paths: Collection[str], variant: str 
     except UsageError as error:  # A pipeline's top often has several files, each with all of it.
         refusal = error
     if not PIPELINE_MARKS.isdisjoint(top) and not any(variant in (None, variant_of(n)) for n in picked.values()):
-        inner = {key: pick_weights(f"{label}/{key}", names, variant) for key, names in sorted(folders.items())}
+        inner = {key: _component_weights(f"{label}/{key}", names, variant) for key, names in sorted(folders.items())}
         picked = {key: name for key, name in inner.items() if name} or picked
     if refusal and (not picked or any(map(_MODEL_WEIGHTS.fullmatch, top))):
         raise refusal
@@ -148,10 +164,16 @@ def holds_tensors(path: str) -> bool:
     return path.endswith(_TENSOR_SUFFIXES)
 
 
-def is_other_copy(path: str, components: Collection[str]) -> bool:
-    """Whether a file that was not opened has the same model again: as another variant, format or framework."""
-    folder, _, name = path.rpartition("/")
-    if folder in components and _MODEL_WEIGHTS.fullmatch(name):
-        return True
-    beside_pipeline = not folder and "" not in components and name.endswith((".safetensors", ".ckpt"))
-    return beside_pipeline or _WHOLE_MODEL.fullmatch(path) is not None
+def other_copies(paths: Collection[str], components: Collection[str]) -> set[str]:
+    """The files that were not opened and have the same model again: as another variant, format or framework."""
+    # A diffusers pipeline may lie both in its subfolders and in one file at its top.
+    is_twice = any(mark in paths for mark in _DIFFUSERS_MARKS)
+
+    def is_copy(path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        if (folder in components or (is_twice and "" in components)) and _MODEL_WEIGHTS.fullmatch(name):
+            return True
+        at_top = not folder and (is_twice or "" not in components) and name.endswith((".safetensors", ".ckpt"))
+        return at_top or _WHOLE_MODEL.fullmatch(path) is not None
+
+    return set(filter(is_copy, paths))

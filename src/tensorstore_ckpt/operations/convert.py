@@ -8,7 +8,7 @@ from typing import Any
 
 from ..arrays.source import Source, lazy_tree
 from ..errors import UnsupportedError, UsageError, check_options, suggestion, warn
-from ..foreign.folder import Folder, folder_of
+from ..foreign.folder import Folder, folder_of, home_of
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN
 from ..foreign.left_out import lacking, others
 from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, FILES_KEY
@@ -24,10 +24,9 @@ from ..storage.urls import StorageOptions
 from ..writing.catalog import SaveReport
 from ..writing.options import OPTION_NAMES, SaveOptions
 from ..writing.session import Session
-from ..writing.target import Target, protect_source
+from ..writing.target import Target, holds, protect_source
 from .exporting import AS_IT_WAS, Destination, export
-from .kept_files import component_names, folder_for, packed, split_drop, with_small_files
-from .kept_files import kept_metadata as kept_metadata
+from .kept_files import component_names, files_of_view, packed, split_drop, with_small_files
 from .lora.step import adapter_of_step
 from .verify import whole_files, without_damage
 
@@ -79,7 +78,8 @@ def convert(
         if isinstance(target, str | os.PathLike):
             _refuse_own_run(shown, addresses.resolve(target))
             needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
-            in_place = protect_source(shown, addresses.resolve(target), destination is None, needed)
+            home = None if any(reshaping) or destination is None else _patched_base(shown, destination.path)
+            in_place = protect_source(shown, addresses.resolve(target), destination is None, needed, home)
         found = whole_files(shown) if skip_damaged else folder_of(shown)
         under = narrowed(shown, prefix, None, skip_unknown)
         drop, dropped = split_drop(under, [*found.files, *_kept_names(shown.metadata())], drop)
@@ -90,12 +90,12 @@ def convert(
 
         part, own_files = picked(under), FILES_KEY not in (metadata or {})
         exact = not rules.lossy and (destination is None or destination.as_it_was or not destination.is_folder)
-        folder = folder_for(part, folder, exact)
-        if in_place and destination is None and folder.lost:
-            raise UsageError(
-                f"Cannot convert {shown.label!r} in place: its files {list(folder.lost)} would no longer fit the "
-                "tensors, and be lost. Choose another name, or leave them out with drop=."
-            )
+        folder, stale = files_of_view(part, folder, exact)
+        if not (in_place and destination is None):
+            folder = folder.without(stale.__contains__)
+        elif stale:  # There may be no other copy of them.
+            message = f"{shown.label!r} keeps {sorted(stale)}, which are as before the change. drop= removes them."
+            warn([message], stacklevel=2)
         metadata, folder = with_small_files(part, metadata, folder, dropped)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
         if has_config and destination is not None and destination.is_folder and not folder.is_pipeline:
@@ -169,9 +169,18 @@ def _kept_names(metadata: Mapping[Any, Any]) -> list[str]:
     return list(files) if isinstance(files, Mapping) else []
 
 
+def _patched_base(source: Source, target: str) -> str | None:
+    """The address of a delta's base, if the target replaces that by all of the delta's tensors. It warns of that."""
+    base = source.base if source.depth() == 1 and model_part(source) is source else None
+    if base is None or base.id or not os.path.isdir(target) or not holds(addresses.real(target), base.address or ""):
+        return None
+    warn([f"{target!r} is the base of {source.label!r}, which no longer loads once that is replaced."], stacklevel=3)
+    return base.address
+
+
 def _in_target(source: Source, target: Target) -> Callable[[str], bool]:
     """Tells whether a file of the source's folder is the target, or lies in it."""
-    start = f"{source.address or ''}".rstrip("/") + "/"
+    start = f"{home_of(source) or ''}".rstrip("/") + "/"
     path = addresses.real(addresses.resolve(target)) if isinstance(target, str | os.PathLike) else ""
     inner = path.replace(os.sep, "/").removeprefix(start.replace(os.sep, "/"))
     return lambda name: inner != path and (name == inner or name.startswith(f"{inner}/"))

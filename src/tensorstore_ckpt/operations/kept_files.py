@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..foreign.model_files import (
     unpack_files,
 )
 from ..foreign.unreadable import LFS_POINTER
-from ..foreign.weights_names import holds_tensors, is_other_copy
+from ..foreign.weights_names import holds_tensors, other_copies
 from ..format.folder import folders_of
 from ..format.step_names import PUBLISHED_KEY
 from ..format.tree import is_scalar_list, nodes, tensor_name
@@ -57,29 +57,30 @@ def component_names(view: Source) -> list[str]:
     return [name.removeprefix(start) for name in view.whole.names if name.startswith(start)]
 
 
-def folder_for(view: Source, whole: Folder | None = None, exact: bool = True) -> Folder:
+def folder_for(view: Source, exact: bool = True) -> Folder:
     """The files that fit the tensors of a view. Unless their values stay `exact`, no second copy of them does."""
-    folder, names = folder_of(view) if whole is None else whole, component_names(view)
+    folder, stale = files_of_view(view, folder_of(view), exact)
+    return folder.without(stale.__contains__)
+
+
+def files_of_view(view: Source, folder: Folder, exact: bool) -> tuple[Folder, set[str]]:
+    """The files of the components that a view shows, and those of them that no longer fit its tensors."""
+    names = component_names(view)
     components = [each.component for each in folder.weights]
     if folder.is_pipeline and (component := component_of(view)) is not None:
         folder, components = folder.inside(component), [""]
     elif folder.is_pipeline:
         used = {names[view.index_in_whole(index)].partition("/")[0] for index in range(len(view.names))}
-        gone = set(components) - used
+        gone = {name.partition("/")[0] for name in names}.intersection(components) - used
         folder = folder.without(lambda name: name.partition("/")[0] in gone, asked=True)
         folder = replace(folder, weights=[each for each in folder.weights if each.component in used])
-    indexes = {each.path(each.name) for each in folder.weights}
     # The starts of the paths in those components that have lost a tensor or a name.
     changed = tuple({name[: name.find("/") + 1] if folder.is_pipeline else "" for name in set(names) ^ set(view.names)})
-    is_stale = changed or not exact or (isinstance(view.whole, FolderSource) and view.whole.variant)
-
-    def no_longer_fits(name: str) -> bool:
-        """Nor does an optimizer's state fit a part of its model."""
-        return bool(
-            (is_stale and is_other_copy(name, components)) or (name.startswith(changed) and holds_tensors(name))
-        )
-
-    return folder.without(lambda name: name not in indexes and no_longer_fits(name))
+    # An optimizer's state does not fit a part of its model.
+    stale = {name for name in folder.files if name.startswith(changed) and holds_tensors(name)}
+    if changed or not exact or (isinstance(view.whole, FolderSource) and view.whole.variant):
+        stale |= other_copies(folder.files, components)
+    return folder, stale - {each.path(each.name) for each in folder.weights}
 
 
 def split_drop(
@@ -102,14 +103,16 @@ def with_small_files(
 ) -> tuple[dict[Any, Any], Folder]:
     """The metadata of a copy, and the files that are left for its folder.
 
-    The configs and a small tokenizer are those of `replacement`, if it has their key. If it has none under that
-    key, the copy has no files at all.
+    The configs and the tokenizer are those of `replacement`, if it has their key. If it has none under that key, the
+    copy has no files at all.
     """
     metadata = dict(source.metadata() if replacement is None else replacement)
     if FILES_KEY in (replacement or ()) and not metadata[FILES_KEY]:
         folder = Folder(weights=folder.weights if folder.is_pipeline else (), lost=(*folder.lost, *folder.files))
-    small = _small_files(folder, source.label)
+    is_taken: Callable[[str], bool] = is_model_file
     if FILES_KEY not in (replacement or ()):
+        small = _small_files(folder, source.label)
+        is_taken = small.__contains__
         stored = None if component_of(source) else stored_files(source.whole)
         metadata[FILES_KEY] = {**(stored or {}), **pack_files(small)} if small else stored
     given = metadata[FILES_KEY] if isinstance(metadata[FILES_KEY], Mapping) else {}
@@ -117,7 +120,7 @@ def with_small_files(
         metadata[FILES_KEY] = {name: data for name, data in given.items() if name not in dropped}
     if not metadata[FILES_KEY]:
         del metadata[FILES_KEY]
-    return metadata, folder.without(given.__contains__, asked=True).without(small.__contains__)
+    return metadata, folder.without(given.__contains__, asked=True).without(is_taken)
 
 
 def _small_files(folder: Folder, label: str) -> dict[str, bytes]:
@@ -143,7 +146,7 @@ def stored_files(source: Source) -> Any:
 
 
 def all_files(metadata: Mapping[Any, Any], folder: Folder, label: str) -> dict[str, Content]:
-    return {name: in_memory(data) for name, data in unpack_files(metadata, label).items()} | dict(folder.files)
+    return dict(folder.files) | {name: in_memory(data) for name, data in unpack_files(metadata, label).items()}
 
 
 def packed(folder: Folder) -> PackedFolder | None:

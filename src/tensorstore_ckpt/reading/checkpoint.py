@@ -8,7 +8,10 @@ from typing import Any, TypeAlias
 
 from ..arrays.source import Source, flattened
 from ..caching import cached_property
-from ..errors import UsageError, missing_name
+from ..errors import CheckpointError, UsageError, missing_name, warn
+from ..foreign.folder import folder_of
+from ..foreign.folder_source import FolderSource
+from ..foreign.model_files import FILES_KEY, MOST_BYTES, is_model_file, pack_files
 from ..format.dtypes import cast_target
 from ..format.tree import HoldsTree, replace_refs
 from ..frameworks.registry import framework_named
@@ -20,6 +23,7 @@ from .detection import Location, is_location
 from .engine import read_tensors, request_for
 from .opener import open_source
 from .renaming import Rename, renamed
+from .stored_source import StoredSource
 from .tensor import Tensor
 from .views import narrowed
 
@@ -42,7 +46,14 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
 
     @cached_property
     def metadata(self) -> dict[Any, Any]:
-        return self._source.metadata()
+        """A large tokenizer is stored apart from the rest, so that `open` need not read it. It is read here."""
+        metadata = self._source.metadata()
+        try:
+            files, stored = _carried_model_files(self._source.whole), metadata.get(FILES_KEY) or {}
+        except CheckpointError as error:
+            warn([f"The metadata of {self._source.label!r} lacks any tokenizer that it carries. {error}"], 3)
+            return metadata
+        return metadata | {FILES_KEY: {**files, **stored}} if files and isinstance(stored, Mapping) else metadata
 
     @cached_property
     def tree(self) -> Any:
@@ -128,6 +139,24 @@ class Checkpoint(Mapping[str, Tensor], HoldsTree):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._source.label!r}: {len(self)} tensors, {self._source.format}>"
+
+
+def _carried_model_files(source: Source) -> dict[str, bytes]:
+    """A folder's files are no metadata until it is converted."""
+
+    def read(holder: Source) -> dict[str, bytes]:
+        arrays = {name: content() for name, content in folder_of(holder).files.items() if is_model_file(name)}
+        files = {name: array.values().tobytes() for name, array in arrays.items() if array.nbytes <= MOST_BYTES}
+        return pack_files(files, level=1)
+
+    try:
+        return {} if isinstance(source, FolderSource) else read(source)
+    except UsageError:  # It is closed, which never stopped anyone from asking for the metadata.
+        if not isinstance(source, StoredSource) or source.reopen is None:
+            raise
+        reopen, arguments = source.reopen
+        with closing(reopen(*arguments)) as again:
+            return read(again)
 
 
 AnySource: TypeAlias = Location | Checkpoint

@@ -22,12 +22,13 @@ from ..arrays.tensor_data import TensorData
 from ..codecs.extension import free_buffers
 from ..delta.base import Base
 from ..errors import storage_errors, warn
-from ..foreign.folder import PackedFolder
+from ..foreign.folder import PackedFolder, folder_of
+from ..foreign.model_files import FILES_KEY, is_model_file
 from ..format.encodings import Kind, Packed
 from ..format.folder import FOLDER_PATH
 from ..format.manifest import BaseReference, encode_manifest
 from ..format.table import RESIDUAL, SAME
-from ..format.tree_json import encode_metadata
+from ..format.tree_json import decode_metadata, encode_metadata
 from ..lossy.rules import RuleList
 from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
@@ -139,6 +140,9 @@ class Session:
                         # The caller may close its own before a background save gets to the files.
                         again = self._opened.enter_context(opened(self.path, require_base=False))
                         self.folder = again.packed_folder() if isinstance(again, StoredSource) else None
+                        # The files of one tokenizer must not be mixed with those of another.
+                        if not self._keeps_metadata and FILES_KEY in decode_metadata(self._metadata, self.path):
+                            self.folder = PackedFolder.of(folder_of(again).without(is_model_file))
                 self._cleared.add(lazy)
 
     def plan(self, source: Source, whole: bool = True) -> list[TensorPlan | SmallRun]:

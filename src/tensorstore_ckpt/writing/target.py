@@ -11,6 +11,7 @@ from ..containers.base import ContainerWriter
 from ..containers.directory_writer import DirectoryWriter
 from ..containers.zip_writer import ZipWriter
 from ..errors import UnsupportedError, UsageError
+from ..foreign.folder import home_of
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES
 from ..storage import addresses
 
@@ -61,18 +62,20 @@ def _container_of(path: str) -> str:
     return "file"
 
 
-def protect_source(source: Source, target: str, as_ours: bool, needed_because: str | None = None) -> bool:
+def protect_source(
+    source: Source, target: str, as_ours: bool, needed_because: str | None = None, home: str | None = None
+) -> bool:
     """Refuse a target that is one of the source's own files, unless the copy can stand in for it.
 
-    `as_ours` says that the copy is in our format. With `needed_because`, no copy can stand in.
+    `as_ours` says that the copy is in our format. With `needed_because`, no copy can stand in. A folder with files
+    of the source may be the target only if it holds `home`, which is by default the source's own.
     Returns whether the copy will replace the source.
     """
     real_target, own = addresses.real(target), set(map(addresses.real, source.paths()))
-    if needed_because and any(_holds(real_target, path) or _holds(path, real_target) for path in own):
+    home = home or home_of(source) or ""
+    if needed_because and any(holds(real_target, path) or holds(path, real_target) for path in own):
         cause = needed_because
-    elif any(_holds(real_target, path) for path in own - {real_target}) and not _holds(
-        real_target, source.address or ""
-    ):
+    elif any(holds(real_target, path) for path in own - {real_target}) and not holds(real_target, home):
         cause = "it holds a base or another part of the source"
     elif real_target not in own:
         return False
@@ -87,5 +90,5 @@ def protect_source(source: Source, target: str, as_ours: bool, needed_because: s
     raise UsageError(f"Cannot convert {target!r} in place: {cause}. Choose another name.")
 
 
-def _holds(folder: str, path: str) -> bool:
+def holds(folder: str, path: str) -> bool:
     return path == folder or path.startswith((f"{folder}/", os.path.join(folder, "")))

@@ -2,4 +2,5 @@
 
 `graph` records what a pickle asks for, `builder` makes plain data of what `names` lists, and `layouts` finds the
 pickle and the storages in a file. Its `read_state` is the way in.
+Only `allowed_objects` runs code, and only that which the program has allowed.
 """

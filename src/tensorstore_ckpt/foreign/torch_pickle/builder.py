@@ -40,7 +40,7 @@ class _Built(NamedTuple):
 
 
 class Builder(ABC):
-    # By their names: the classes that the program has allowed.
+    # By their names: the classes and functions that the program has allowed.
     allowed_classes: dict[str, Any]
 
     def __init__(self, label: str, pickle_bytes: int, find_outside: Callable[[Any], Any]) -> None:

@@ -36,6 +36,8 @@ class Call:
     items: list[Any] = dataclasses.field(default_factory=list)
     # Keys and values in turn.
     entries: list[Any] = dataclasses.field(default_factory=list)
+    # Whether `__new__` makes it, and not a call. None if a helper does.
+    is_new: bool | None = False
 
 
 DICT, SET, FROZENSET = Name("builtins.dict"), Name("builtins.set"), Name("builtins.frozenset")
@@ -94,10 +96,10 @@ class _Recorder(pickle._Unpickler):
         except UnicodeDecodeError:
             return data
 
-    def _call(self) -> None:
+    def _call(self, is_new: bool = False) -> None:
         if type(arguments := self.stack.pop()) is not tuple:
             raise ValueError("arguments that are no tuple")
-        self.stack[-1] = Call(self.stack[-1], arguments)
+        self.stack[-1] = Call(self.stack[-1], arguments, is_new=is_new)
 
     def _call_with_keywords(self) -> None:
         keywords, arguments = self.stack.pop(), self.stack.pop()
@@ -127,7 +129,7 @@ class _Recorder(pickle._Unpickler):
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = pickle._Unpickler.dispatch | {
         pickle.REDUCE[0]: _call,
-        pickle.NEWOBJ[0]: _call,
+        pickle.NEWOBJ[0]: lambda self: self._call(is_new=True),
         pickle.NEWOBJ_EX[0]: _call_with_keywords,
         pickle.BUILD[0]: _set_state,
         pickle.APPEND[0]: lambda self: self._add_items([self.stack.pop()]),
@@ -182,7 +184,7 @@ def unwrapped(call: Call) -> Call:
     match call:
         case Call(Name("copyreg._reconstructor"), (kind, base, value)):
             arguments = () if base == Name("builtins.object") else (value,)
-            return dataclasses.replace(call, callee=kind, arguments=arguments)
+            return dataclasses.replace(call, callee=kind, arguments=arguments, is_new=None if arguments else True)
         case Call(Name("copyreg.__newobj__"), (kind, *others)):
-            return dataclasses.replace(call, callee=kind, arguments=tuple(others))
+            return dataclasses.replace(call, callee=kind, arguments=tuple(others), is_new=True)
     return call

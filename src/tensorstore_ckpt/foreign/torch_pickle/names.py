@@ -6,9 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from . import numpy_values, plain_values, tensors, user_classes
+from .allowed_objects import by_its_own_code
 from .builder import Builder, Maker
+from .graph import Call, name_of
+from .unknown import UnreadableError
 
 _MAKERS = plain_values.MAKERS | numpy_values.MAKERS | tensors.MAKERS | user_classes.MAKERS
+_CONFIGURATIONS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig")
 
 
 class TorchBuilder(Builder):
@@ -21,4 +25,14 @@ class TorchBuilder(Builder):
         return next((value for value in found if value is not None), None)
 
     def _maker(self, name: str) -> Maker | None:
-        return _MAKERS.get(name) or user_classes.maker_of(self.allowed_classes.get(name))
+        if name in _CONFIGURATIONS and name in self.allowed_classes:
+            return _resolved
+        return _MAKERS.get(name) or user_classes.maker_of(self, name)
+
+
+def _resolved(builder: Builder, call: Call) -> Any:
+    """Only OmegaConf knows what `${...}` stands for."""
+    try:
+        return by_its_own_code(builder, call)
+    except UnreadableError:
+        return _MAKERS[name_of(call.callee) or ""](builder, call)

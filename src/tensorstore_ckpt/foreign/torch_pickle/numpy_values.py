@@ -79,7 +79,7 @@ def _from_state(builder: Builder, state: Any) -> Any:
 
 
 def _array(builder: Builder, call: Call) -> Any:
-    if (kind := name_of(call.arguments[0])) not in _ARRAY_CLASSES:
+    if (kind := name_of(call.arguments[0])) not in _ARRAY_CLASSES and kind not in builder.allowed_classes:
         raise UnreadableError(f"an array of the class {kind!r:.200}")
     return _from_state(builder, call.state)
 

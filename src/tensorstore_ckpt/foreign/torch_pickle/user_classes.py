@@ -1,16 +1,9 @@
-"""Subclasses of tensors, and the classes that the program has given to `torch.serialization.add_safe_globals`.
-
-Such a class only says which kind of plain data its objects are. No constructor and no `__setstate__` runs.
-"""
+"""Subclasses of tensors, and the classes that the program has given to `torch.serialization.add_safe_globals`."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
 import enum
 import sys
-import types
-from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from functools import partial
 from typing import Any
 
@@ -18,7 +11,7 @@ from ...arrays.tensor_data import TensorData
 from ...format.composites import SUBCLASS, Composite, composite_of
 from ...format.tree import leaves, map_tree, named_tuple
 from ...format.values import TorchValue
-from . import plain_values
+from .allowed_objects import by_its_own_code, may_give_data
 from .builder import Builder, Maker
 from .graph import Call, name_of, typed
 from .plain_values import attribute_nodes
@@ -26,9 +19,6 @@ from .storages import checked_shape, counts
 from .tensors import dtype_name
 from .unknown import Unknown, UnreadableError
 
-# The more special come first.
-_BASES = (OrderedDict, Counter, defaultdict, dict, list, tuple, deque, set, frozenset, str, bytes, int, float)
-_WRAPPERS = (UserDict, argparse.Namespace, types.SimpleNamespace)
 _ORDINARY_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
 # One rank's share, or a ragged batch. Their parts do not tell their values.
 _PARTIAL_TENSORS = ("torch.distributed.", "torch.nested.")
@@ -38,27 +28,23 @@ def allowed_classes() -> dict[str, Any]:
     """A program that has not imported torch has allowed none."""
     allowed: list[Any] = getattr(sys.modules.get("torch.serialization"), "get_safe_globals", list)()
     pairs = [entry if type(entry) is tuple else (entry, None) for entry in allowed]
-    return {name or f"{kind.__module__}.{kind.__qualname__}": kind for kind, name in pairs if isinstance(kind, type)}
+    return {name or f"{kind.__module__}.{kind.__qualname__}": kind for kind, name in pairs}
 
 
 def enum_member(builder: Builder, name: str) -> enum.Enum | None:
     """Some releases of Python pickle a member by its name."""
     owner, _, member = name.rpartition(".")
     kind = builder.allowed_classes.get(owner)
-    return kind.__members__.get(member) if kind and issubclass(kind, enum.Enum) else None
+    return kind.__members__.get(member) if isinstance(kind, enum.EnumMeta) else None
 
 
-def maker_of(kind: Any) -> Maker | None:
-    if kind is None:
-        return None
-    if issubclass(kind, enum.Enum):
+def maker_of(builder: Builder, name: str) -> Maker | None:
+    kind = builder.allowed_classes.get(name)
+    if isinstance(kind, enum.EnumMeta):
         return partial(_enum, kind)
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+    if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return partial(_named_tuple, kind)
-    for base in (*_BASES, *_WRAPPERS):
-        if issubclass(kind, base):
-            return plain_values.MAKERS[f"{base.__module__}.{base.__name__}"]
-    return partial(_dataclass, kind) if dataclasses.is_dataclass(kind) else None
+    return by_its_own_code if may_give_data(builder, name) else None
 
 
 def _enum(kind: Any, builder: Builder, call: Call) -> Any:
@@ -70,20 +56,6 @@ def _enum(kind: Any, builder: Builder, call: Call) -> Any:
 
 def _named_tuple(kind: Any, builder: Builder, call: Call) -> Any:
     return named_tuple(kind.__name__, kind._fields, builder.build(call.arguments))
-
-
-def _dataclass(kind: Any, builder: Builder, call: Call) -> dict[str, Any]:
-    fields = dataclasses.fields(kind)
-    if type(call.state) is list and len(call.state) == len(fields):  # One that is frozen and has slots.
-        saved = {field.name: builder.build(node) for field, node in zip(fields, call.state, strict=True)}
-    elif hasattr(kind, "__setstate__"):  # Its state need not be its fields.
-        raise TypeError
-    else:
-        saved = dict(builder.entries(attribute_nodes(call.state)))
-    values = {field.name: saved.get(field.name, field.default) for field in fields}
-    if call.arguments or any(value is dataclasses.MISSING for value in values.values()):
-        raise TypeError
-    return {field.name: values[field.name] for field in fields if field.metadata.get("pytree_node", True)}
 
 
 def _is_tensor(value: Any) -> bool:

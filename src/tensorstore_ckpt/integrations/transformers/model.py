@@ -25,7 +25,7 @@ from ...foreign.model_files import (
 )
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
-from ...operations.convert import kept_metadata
+from ...operations.kept_files import component_of, kept_metadata
 from ...operations.lora.step import adapter_of_step
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
@@ -73,7 +73,7 @@ def from_pretrained(
     build = partial(_model, mmap=mmap, dtype=target and getattr(torch, target.name), options=options)
     with opened(path, base, storage_options=storage_options) as whole:
         label, part = whole.label, _model_part(whole, prefix)
-        files = unpack_files(kept_metadata(whole), label)
+        files = unpack_files(kept_metadata(part if component_of(part) else whole), label)
         # With a config, whole weights load even from a folder in which an adapter's config has been left.
         if not is_adapter([*files, *([] if config is None else [CONFIG])], part.names):
             if base_model is not None:

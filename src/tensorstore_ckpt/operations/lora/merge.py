@@ -15,7 +15,7 @@ from ...arrays.source import Source
 from ...arrays.tensor_data import TensorData, same_values
 from ...caching import cached_property
 from ...errors import BaseMismatchError, CorruptError, MissingFileError, UnsupportedError
-from ...foreign.folder import Folder, HasFolder, folder_of
+from ...foreign.folder import Folder, HasFolder, folder_of, home_of
 from ...foreign.model_files import ADAPTER_CONFIG, FILES_KEY, is_model_file, is_tokenizer_file, unpack_files
 from ...format.dtypes import NDArray
 from ...format.encodings import Kind
@@ -84,6 +84,7 @@ class _MergedSource(Source, HasFolder):
         self._is_step = factors is not adapter
         self.label = f"{base.label} + {adapter.label}"
         self.names, self.renamed = list(base.names), base.renamed
+        self.home = home_of(base)
         self.reopen = (_MergedSource, (base, adapter, config))
         # Whole tensors from the adapter, by index. They break a tie, as PEFT's modules_to_save does.
         self._replaced: dict[int, TensorData] = {}
