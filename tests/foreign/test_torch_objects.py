@@ -4,18 +4,25 @@ import argparse
 import collections
 import dataclasses
 import enum
+import importlib
 import io
 import os
 import pickle
+import sys
+import types
+import typing
 import zipfile
+from collections.abc import Mapping
 
 import numpy as np
+import omegaconf
 import pytest
 import torch
 from omegaconf import OmegaConf
 
 import tensorstore_ckpt as tc
 from support import assert_same
+from tensorstore_ckpt.arrays.flat import FileArray
 from tensorstore_ckpt.foreign.torch_pickle.layouts import read_state
 from tensorstore_ckpt.storage.files import MemoryFile
 from tools.trust.torch_specimens import TwoTensor
@@ -146,6 +153,95 @@ def test_classes_that_the_program_has_allowed_read_as_save_takes_them():
         assert repr(tc.load(saved(state))) == repr(tc.loads(tc.dumps(state)))
         with pytest.raises(tc.UnsupportedError, match="Callback"):
             tc.load(saved(Callback()))
+
+
+@dataclasses.dataclass
+class Halved:
+    w: torch.Tensor
+
+    def __getstate__(self):
+        return {"half": self.w / 2}
+
+    def __setstate__(self, state):
+        self.w = state["half"] * 2
+
+
+class Widened(Mapping):
+    def __init__(self, **values):
+        self.narrow = values
+
+    def __getitem__(self, key):
+        return value.float() if torch.is_tensor(value := self.narrow[key]) else value
+
+    def __iter__(self):
+        return iter(self.narrow)
+
+    def __len__(self):
+        return len(self.narrow)
+
+
+class Widening(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value.float() if torch.is_tensor(value) else value)
+
+
+class Reduced:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_the_code_of_an_allowed_class_gets_real_tensors(protocol):
+    w = WEIGHTS["w"]
+    state = [Halved(w), Widened(w=w.half()), Widening(w=w.half()), Reduced(Halved, w)]
+    with torch.serialization.safe_globals([Halved, Widened, Widening]):
+        assert_same(tc.load(saved(state, pickle_protocol=protocol)), [WEIGHTS] * 4)
+
+
+def test_an_allowed_class_with_no_code_stays_lazy_and_lets_an_unknown_object_be_skipped():
+    data = saved(Config(Callback(), Settings(WEIGHTS)))
+    with torch.serialization.safe_globals([Config, Settings]):
+        assert type(read_state(MemoryFile(data))["scale"]["w"].dense()) is FileArray
+        with pytest.warns(tc.CheckpointWarning, match="Callback"):
+            assert_same(tc.load(data, skip_unknown=True), {"scale": WEIGHTS})
+
+
+def test_omegaconf_resolves_its_expressions_once_it_is_allowed():
+    classes = [omegaconf.DictConfig, omegaconf.ListConfig, omegaconf.AnyNode, omegaconf.base.ContainerMetadata]
+    classes += [omegaconf.base.Metadata, typing.Any, collections.defaultdict, dict, list, int]
+    data = saved([OmegaConf.create({"a": 1, "b": [{"c": "${a}"}]}), OmegaConf.create({"a": 1, "b": "???"})])
+    with torch.serialization.safe_globals(classes), pytest.warns(tc.CheckpointWarning, match=r"'\?\?\?'"):
+        assert tc.load(data, skip_unknown=True) == [{"a": 1, "b": [{"c": 1}]}, {"a": 1}]
+
+
+def test_what_libraries_allow_unasked_is_never_called(monkeypatch):
+    called = []
+
+    def record(self, *arguments):
+        called.append(type(self))
+
+    def of_module(module):
+        kind = dataclasses.make_dataclass("Config", [], namespace={"__post_init__": record})
+        monkeypatch.setattr(importlib.import_module(module), "Config", kind, raising=False)
+        kind.__module__ = module
+        return kind
+
+    monkeypatch.setitem(sys.modules, "torchao", sys.modules.get("torchao") or types.ModuleType("torchao"))
+    monkeypatch.setattr(Tagged, "__init__", record)
+    kinds = [Tagged, *map(of_module, ["torch", "torchao", "numpy"])]
+    objects = [*map(Reduced, kinds), Reduced(getattr, "text", "__doc__"), Callback()]
+    with torch.serialization.safe_globals([*kinds, getattr, Halved]):
+        for state in (*objects, *(Reduced(Halved, each) for each in objects)):
+            with pytest.raises(tc.UnsupportedError, match="needs code"):
+                tc.load(saved([state]))
+    assert not called
+
+
+def test_torch_s_version_is_text():
+    assert_same(tc.load(saved([torch.__version__])), [str(torch.__version__)])
 
 
 def test_a_subclass_with_its_own_memory_is_an_ordinary_tensor():

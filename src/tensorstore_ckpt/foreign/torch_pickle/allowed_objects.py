@@ -7,7 +7,6 @@ taken apart as `save` does.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import enum
 import numbers
@@ -38,13 +37,23 @@ _CONTAINERS: dict[str, Any] = {
     f"{kind.__module__}.{kind.__name__}": kind
     for kind in (dict, OrderedDict, argparse.Namespace, types.SimpleNamespace)
 }
-# torch allows some of its own unasked, and NumPy's would let a file make an array of pointers.
-_NEVER_CALLED = ("torch.", "numpy.")
+# The list does not say who added a name. torch adds its own unasked, NumPy's would let a file make an array of
+# pointers, and `getattr` would let it reach any object.
+_NEVER_CALLED = ("torch.", "numpy.", "builtins.getattr")
+# Also added unasked. Its dataclasses are the settings of its tensors, and need no code.
+_ONLY_FILLED = "torchao."
+_ACCESSORS = ("__getitem__", "__setitem__", "__iter__", "items", "append")
 _STAND_INS = (TensorData, Composite, Unknown)
 
 
 def _callable(builder: Builder, name: str | None) -> Any:
-    return None if name is None or name.startswith(_NEVER_CALLED) else builder.allowed_classes.get(name)
+    kind = None if name is None or name.startswith(_NEVER_CALLED) else builder.allowed_classes.get(name)
+    return None if hasattr(kind, "__torch_function__") else kind  # Libraries add their subclasses of tensors.
+
+
+def _has_own_accessors(kind: type) -> bool:
+    modules = {getattr(getattr(kind, name, None), "__module__", None) for name in _ACCESSORS}
+    return not modules <= {None, "collections", "collections.abc"}
 
 
 def may_give_data(builder: Builder, name: str) -> bool:
@@ -55,13 +64,18 @@ def may_give_data(builder: Builder, name: str) -> bool:
 def by_its_own_code(builder: Builder, call: Call) -> Any:
     """Its tensors stay lazy, unless its code would get to see them."""
     try:
-        with contextlib.suppress(Exception):
+        try:
             return _as_data(builder, _Objects(builder, lazy=True).made(call))
-        return _as_data(builder, _Objects(builder, lazy=False).made(call))
+        except _NeedsValuesError:
+            return _as_data(builder, _Objects(builder, lazy=False).made(call))
     except (CheckpointError, MemoryError, UnreadableError):
         raise
     except Exception as error:  # The class may raise anything.
         raise UnreadableError(f"{name_of(call.callee)}, which cannot be built ({error!r:.100})") from None
+
+
+class _NeedsValuesError(Exception):
+    """A class's code would get a stand-in in the place of a tensor."""
 
 
 class _Objects:
@@ -100,26 +114,31 @@ class _Objects:
     def _for_code(self, node: Any) -> Any:
         value = self.made(node)
         if self._has_stand_ins and node != ():
-            raise LookupError("the tensors must be read first")
+            raise _NeedsValuesError
         return value
 
     def _object(self, kind: Any, call: Call) -> Any:
+        name = name_of(call.callee) or ""
         if call.is_new is None:
-            raise UnreadableError(f"{name_of(call.callee)} in a protocol before 2")
+            raise UnreadableError(f"{name} in a protocol before 2")
+        needs_code = not (call.is_new and dataclasses.is_dataclass(kind)) or hasattr(kind, "__setstate__")
+        if needs_code and name.startswith(_ONLY_FILLED):
+            raise UnreadableError(name)
         arguments = self._for_code(call.arguments)
         made = self._made[id(call)] = kind.__new__(kind, *arguments) if call.is_new else kind(*arguments)
+        content = self._for_code if _has_own_accessors(type(made)) else self.made
         for item in call.items:
-            made.append(self.made(item))
+            made.append(content(item))
         for key, value in zip(call.entries[::2], call.entries[1::2], strict=True):
-            made[self._builder.key(key)] = self.made(value)
+            made[self._builder.key(key)] = content(value)
         if call.state is not None and hasattr(made, "__setstate__"):
             made.__setstate__(self._for_code(call.state))
-        elif (state := self.made(call.state)) is not None:
+        elif (state := content(call.state)) is not None:
             attributes, slots = state if type(state) is tuple else (state, {})
             if attributes:
                 vars(made).update(attributes)
-            for name, value in slots.items():
-                setattr(made, name, value)
+            for slot, value in slots.items():
+                setattr(made, slot, value)
         return made
 
 

@@ -188,6 +188,7 @@ def _refused(description: str) -> Maker:
 MAKERS: dict[str, Maker] = {
     "torch.Size": from_arguments(lambda lengths: tuple([typed(length, int) for length in lengths]), tuple, list),
     "torch.device": from_arguments(_device),
+    "torch.torch_version.TorchVersion": from_arguments(str, str),
     "torch._utils._rebuild_tensor": _rebuilt,
     "torch._utils._rebuild_tensor_v2": _rebuilt,
     "torch._utils._rebuild_tensor_v3": _rebuilt,
