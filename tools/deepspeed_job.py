@@ -43,13 +43,14 @@ def _engine(rank: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer,
 
 
 def _odd_model() -> torch.nn.Module:
-    """With sizes that the ranks do not divide, a tie, a frozen layer, a scalar and buffers."""
+    """With sizes that the ranks do not divide, a tie, a frozen layer, a scalar, buffers, and modules with two names."""
     torch.manual_seed(0)
     embed, head = torch.nn.Embedding(11, 7), torch.nn.Linear(7, 11, bias=False)
     frozen = torch.nn.Linear(7, 7).requires_grad_(False)
     frozen.register_buffer("positions", torch.arange(5))
     frozen.register_buffer("running_mean", torch.randn(3, dtype=torch.bfloat16))
     head.weight = embed.weight
+    head.first = head.again = torch.nn.BatchNorm1d(3)
     model = torch.nn.Sequential(embed, torch.nn.Linear(7, 7), torch.nn.Linear(7, 7), frozen, head)
     model.scale = torch.nn.Parameter(torch.tensor(1.5))
     model.register_forward_hook(lambda module, _, output: output * module.scale)

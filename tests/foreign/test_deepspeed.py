@@ -18,6 +18,10 @@ SETUPS = [
     Setup("stage-3-no-frozen", 3, saves_frozen=False),
 ]
 FROZEN = {"3.weight", "3.bias"}
+# Of the module that has a second name. Stage 3 does not record whose its parameters are.
+BUFFERS, PARAMETERS = ("running_mean", "running_var", "num_batches_tracked"), ("weight", "bias")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no values for '4.again.weight', '4.again.bias', which")
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +37,10 @@ def test_the_weights_are_those_of_deepspeeds_own_script(saved, tmp_path):
     for setup in SETUPS:
         theirs = torch.load(saved / f"{setup.name}.pt")
         ours = tc.load(saved / setup.name)
-        # In stage 1 its script leaves the frozen layer out.
-        assert ours.keys() == theirs.keys() | (FROZEN if setup.stage == 1 else set())
+        # Its script leaves out a module's second name, and in stage 1 the frozen layer.
+        again = {f"4.again.{name}" for name in BUFFERS + (PARAMETERS if setup.stage < 3 else ())}
+        assert ours.keys() == theirs.keys() | again | (FROZEN if setup.stage == 1 else set())
+        assert all(ours[name] is ours[name.replace("again", "first")] for name in again)
         assert FROZEN.issubset(ours) == setup.saves_frozen
         assert all(torch.equal(ours[name].to(value.dtype), value) for name, value in theirs.items())
         assert (ours["1.weight"].dtype, ours["scale"].shape) == (torch.float32, ())
@@ -47,6 +53,11 @@ def test_the_weights_are_those_of_deepspeeds_own_script(saved, tmp_path):
         assert not tc.diff(saved / setup.name / "global_step1", ours).equal
 
 
+def test_a_parameter_with_no_values_is_named(saved):
+    with pytest.warns(tc.CheckpointWarning, match="has no values for '4.again.weight', '4.again.bias'"):
+        tc.open(saved / "stage-3").close()
+
+
 def test_they_are_read_with_no_torch(saved):
     code = "import sys, tensorstore_ckpt as tc; tc.load(sys.argv[1], 'numpy'); print('torch' in sys.modules)"
     assert run_python(code, saved / "stage-3") == "False\n"
@@ -55,7 +66,7 @@ def test_they_are_read_with_no_torch(saved):
 def test_a_trainers_config_goes_along_and_its_model_file_comes_first(saved, tmp_path):
     folder = shutil.copytree(saved / "stage-3", tmp_path / "checkpoint-2")
     (folder / "config.json").write_text("{}")
-    with pytest.warns(tc.CheckpointWarning, match="nothing else of its training|separate copy"):
+    with pytest.warns(tc.CheckpointWarning, match="nothing else of its training|separate copy|has no values"):
         tc.convert(folder, tmp_path / "model", format="safetensors")
     assert sorted(os.listdir(tmp_path / "model")) == ["config.json", "model.safetensors"]
     tc.convert(tc.dumps({"w": torch.ones(1)}), folder / "model.safetensors")
