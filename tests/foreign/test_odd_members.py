@@ -108,6 +108,12 @@ def test_every_numeric_array_that_h5py_reads(tmp_path):
     assert_same(tc.open(tmp_path / "x.h5")["of arrays"][1, 1:, ::2], W.reshape(2, 3, 5)[1, 1:, ::2])
 
 
+def test_a_stream_outlives_its_hdf5_source(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["w"] = W
+    assert_same(dict(tc.open(tmp_path / "x.h5").stream()), {"w": W})
+
+
 def test_a_damaged_hdf5_chunk_is_still_damage(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         offset = file.create_dataset("w", data=W, fletcher32=True).id.get_chunk_info(0).byte_offset

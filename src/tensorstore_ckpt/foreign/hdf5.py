@@ -39,15 +39,14 @@ class Hdf5Source(GroupSource):
         super().__init__(file.label, check)
         self.version = file.version
         self._file = file
-        root = open_for_reading(file)
-        # The library must let go of our file object before the interpreter does.
-        self._close = weakref.finalize(self, root.close)
+        self._opened = _Opened(file)
+        root = self._opened.root
         try:
             with hdf5_errors(self.label):
                 self._root = self._branch(root, "", [root.id])
             self._warn_of_left_out()
         except BaseException:
-            self._close()
+            self._opened.close()
             raise
 
     def _branch(self, group: Any, group_path: str, ancestors: list[Any]) -> dict[str, Any]:
@@ -77,7 +76,7 @@ class Hdf5Source(GroupSource):
             return self._leave_out(name, reason)
         attributes = self._attributes(dataset, name)
         self._add_attributes(name, attributes)
-        read = partial(_read, self._file, dataset)
+        read = partial(self._opened.read, dataset)
         return self._leaf(name, dataset, dataset.chunks, _true_type(dataset, attributes), (id(self), dataset.id), read)
 
     def _attributes(self, node: Any, name: str) -> dict[str, Any]:
@@ -96,16 +95,24 @@ class Hdf5Source(GroupSource):
         return self._file.size
 
     def close(self) -> None:
-        self._close()
+        self._opened.close()
         self._file.close()
 
 
-def _read(file: File, dataset: Any, box: Box) -> Any:
-    try:
-        with hdf5_errors(file.label):
-            return dataset[box]
-    finally:  # A file that was closed or overwritten is the cause of any other error.
-        file.confirm_unchanged()
+class _Opened:
+    """Each array holds it, since a stream may outlive its source."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self.root = file, open_for_reading(file)
+        # The library must let go of our file object before the interpreter does.
+        self.close = weakref.finalize(self, self.root.close)
+
+    def read(self, dataset: Any, box: Box) -> Any:
+        try:
+            with hdf5_errors(self._file.label):
+                return dataset[box]
+        finally:  # A file that was closed or overwritten is the cause of any other error.
+            self._file.confirm_unchanged()
 
 
 def _as_text(key: str | bytes) -> str:
