@@ -130,7 +130,24 @@ def test_blocks_that_the_library_cannot_read_as_floats(tmp_path):
 
 def test_diff(model, tmp_path):
     other = write(tmp_path / "other.gguf", {"blk.0.q": (Q4[::-1].copy(), Type.Q4_0), "norm": PLAIN["f4"]}, FIELDS)
-    assert [change.name for change in tc.diff(model, other).changed] == ["blk.0.q"]
+    (change,), moved = tc.diff(model, other).changed, Q4_FLOATS.view("u4") != Q4_FLOATS[::-1].view("u4")
+    assert (change.name, change.after, change.changed_fraction) == ("blk.0.q", "uint8 Q4_0 [300, 576]", moved.mean())
+    assert change.max_difference == pytest.approx(np.abs(Q4_FLOATS - Q4_FLOATS[::-1]).max())
+    assert tc.diff(model, model).equal
+    assert tc.diff(model, tc.load(model)).equal
+    write(other, {"blk.0.q": (Q4, Type.IQ4_NL), "norm": PLAIN["f4"]})
+    assert [change.after for change in tc.diff(model, other).changed] == ["uint8 IQ4_NL [300, 576]"]
+
+
+def test_blocks_are_counted_by_their_values(model, tmp_path, monkeypatch):
+    assert tc.open(model)["blk.0.q"].sparsity() == (Q4_FLOATS == 0).mean()
+    assert tc.estimate(model).parameters == Q4_FLOATS.size + 15
+    other = write(tmp_path / "other.gguf", {"blk.0.q": (Q4[::-1].copy(), Type.Q4_0), "norm": PLAIN["f4"]})
+    tc.convert(model, model := tmp_path / "x.tsckpt")
+    tc.convert(other, other := tmp_path / "y.tsckpt")
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert tc.estimate(model).parameters == Q4.size + 15
+    assert [change.max_difference for change in tc.diff(model, other).changed] == [None]
 
 
 def test_a_split_model(tmp_path):

@@ -46,6 +46,14 @@ def as_floats(data: TensorData) -> TensorData:
     return TensorData(data.kind, (_Floats(data.arrays[0], type_name),), identity)
 
 
+def parameter_count(data: TensorData) -> int:
+    """Blocks count by their values, or by their bytes where the gguf package cannot tell those."""
+    try:
+        return as_floats(data).dense().size
+    except UnsupportedError:
+        return data.dense().size
+
+
 def _block_size(type_name: str) -> tuple[int, int]:
     """The elements and the bytes of one block."""
     gguf = library("gguf", type_name)

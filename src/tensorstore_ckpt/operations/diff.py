@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import numpy as np
 from ..arrays.array import Array
 from ..arrays.cast import convert
 from ..arrays.source import Source
-from ..arrays.tensor_data import TensorData
-from ..errors import UsageError
+from ..arrays.tensor_data import TensorData, same_values
+from ..errors import UnsupportedError, UsageError
 from ..foreign.folder import Content, blocks, folder_of
 from ..foreign.folder_source import FolderSource
+from ..foreign.gguf_blocks import as_floats, block_type
 from ..foreign.model_files import FILES_KEY
 from ..format.checksums import digest
 from ..format.composites import Composite
@@ -84,9 +85,14 @@ def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgume
         shared = [name for name in before.names if name in after.indexes]
         pairs = {name: (before.named(name), after.named(name)) for name in shared}
         total = sum(old.dense().nbytes for old, new in pairs.values() if _comparable(old, new))
+        found = []
         with Workers(threads) as workers, Progress(progress, "Comparing", total) as counter:
-            found = (_compare(name, old, new, workers, counter) for name, (old, new) in pairs.items())
-            changed = tuple(filter(None, found))
+            for name, (old, new) in pairs.items():
+                compare = _compare_blocks if block_type(old) and block_type(new) else _compare
+                found.append(compare(name, old, new, workers))
+                if _comparable(old, new):
+                    counter.advance(old.dense().nbytes)
+        changed = tuple(filter(None, found))
         return DiffReport(
             added=tuple(name for name in after.names if name not in pairs),
             removed=tuple(name for name in before.names if name not in pairs),
@@ -106,12 +112,26 @@ def _describe(data: TensorData) -> str:
     return f"{encoding.identity() if isinstance(encoding, RandomKey) else data.dtype.name} {list(data.shape)}"
 
 
-def _compare(name: str, old: TensorData, new: TensorData, workers: Workers, counter: Progress) -> TensorChange | None:
+def _compare_blocks(name: str, old: TensorData, new: TensorData, workers: Workers) -> TensorChange | None:
+    """GGUF's blocks differ if their type or bytes do. Only their floats can tell by how much."""
+    before, after = (f"{data.dtype.name} {block_type(data)} {list(data.shape)}" for data in (old, new))
+    change = TensorChange(name, before, after)
+    if before != after:
+        return change
+    if same_values(old, new):
+        return None
+    try:
+        floats = _compare(name, as_floats(old), as_floats(new), workers)
+    except UnsupportedError:
+        return change
+    return replace(floats, before=before, after=after) if floats else TensorChange(name, before, after, 0.0, 0.0)
+
+
+def _compare(name: str, old: TensorData, new: TensorData, workers: Workers) -> TensorChange | None:
     if not _comparable(old, new):
         return TensorChange(name, _describe(old), _describe(new))
     first, second = old.dense(), new.dense()
     if isinstance(old.kind.encoding, SparseCoo) and _same_entries(old, new):  # The dense form may be vast.
-        counter.advance(first.nbytes)
         return None
     grid = second.grid if second.keeps_grid else first.grid
     known = [first.grid == second.grid and _same_digest(first, second, index) for index in range(grid.count)]
@@ -121,7 +141,6 @@ def _compare(name: str, old: TensorData, new: TensorData, workers: Workers, coun
     jobs = (partial(_compare_box, first, second, grid.box(index)) for index in range(grid.count) if not known[index])
     for differing, difference, undefined in workers.map((job, first.chunk_bytes) for job in jobs):
         count, largest, nans = count + differing, float(np.fmax(largest, difference)), nans + undefined
-    counter.advance(first.nbytes)
     if not count:
         return None
     return TensorChange(name, _describe(old), _describe(new), count / first.size, largest, nans)

@@ -15,6 +15,7 @@ from ..arrays.array import Array
 from ..arrays.source import tied_names
 from ..codecs.chunk import CODEC_NAMES, CODECS, decode_chunk, encode_chunk
 from ..errors import UsageError
+from ..foreign.gguf_blocks import parameter_count
 from ..format.dtypes import NDArray
 from ..format.grid import DEFAULT_CHUNK_BYTES, row_grid
 from ..format.layout import CodecName
@@ -75,7 +76,7 @@ def estimate(source: Any, *, threads: int | None = None, disk_bytes_per_second: 
         codecs[str(codec)] = CodecEstimate(stored, save, load, round(min(working, 3 * raw)) + 2000 * len(named))
     return Estimate(
         tensors=count,
-        parameters=sum(data.dense().size for _, data in tensors),
+        parameters=sum(parameter_count(data) for _, data in tensors),
         raw_bytes=raw,
         codecs=codecs,
         recommended={

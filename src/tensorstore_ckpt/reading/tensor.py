@@ -115,7 +115,7 @@ class Tensor(LazyTensor):
 
     def sparsity(self) -> float:
         """The fraction of the elements that are zero. It reads the tensor a chunk at a time."""
-        array = self._data.dense()
+        array = as_floats(self._data).dense()
 
         def zeros(index: int) -> int:
             values = array.chunk_values(index).view(array.dtype.numpy)
@@ -123,7 +123,7 @@ class Tensor(LazyTensor):
 
         with Workers(_threads_for(array)) as workers:
             counts = workers.map((partial(zeros, index), array.chunk_bytes) for index in range(array.grid.count))
-            return sum(counts) / max(1, self.size)
+            return sum(counts) / max(1, array.size)
 
     def _read_into(self, index: Any, out: Any, target: DType | None) -> Any:
         framework = framework_of(out)
