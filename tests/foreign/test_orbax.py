@@ -113,6 +113,13 @@ def test_a_manager_s_folder_and_its_steps(tmp_path):
         assert_same(tc.load(tmp_path / "run/9"), {"state": PARAMS})
 
 
+def test_stats_reads_every_step_of_a_manager(tmp_path, tsckpt):
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step, value in ((9, np.nan), (10, np.nan), (11, 1.0)):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, value)}))
+    assert "NaN first appears at step 9." in tsckpt("stats", tmp_path / "run")
+
+
 def test_a_manager_s_unnamed_item_and_the_newer_interface(tmp_path):
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(0, args=ocp.args.StandardSave(PARAMS))

@@ -87,6 +87,13 @@ def _is_run(names: Collection[str]) -> bool:
     return others in ([], ["metadata"]) and any(map(_STEP_NAME.fullmatch, names))
 
 
+def step_paths(path: str, names: Collection[str]) -> dict[int, str]:
+    """Each step of a manager's folder, in rising order. The members of a Zarr group may have such names too."""
+    steps = {int(name): os.path.join(path, name) for name in filter(_STEP_NAME.fullmatch, names)}
+    is_run = _is_run(names) and any(os.path.isfile(os.path.join(step, _STEP)) for step in steps.values())
+    return dict(sorted(steps.items())) if is_run else {}
+
+
 def read_folder(path: str) -> ForeignSource:
     store = store_for(path)
     if store.is_remote:

@@ -45,13 +45,16 @@ def warn_of_later_step(folder: str, names: Collection[str], weights: str) -> Non
 
 
 def step_paths(path: str) -> dict[int, str]:
-    """Each finished step of a run or a published folder, in rising order. Any other path has none."""
+    """Each finished step of a run, also Orbax's, or a published folder, in rising order. Other paths have none."""
+    from ..foreign import orbax
+
     path = addresses.resolve(path)
     store = addresses.store_for(path)
     if not (store.can_list and store.is_folder(path)):
         return {}
-    paths = ((step, addresses.join(path, name)) for name, (_, step) in _oldest_first(path, store.names(path)).items())
-    return {step: found for step, found in paths if _is_committed(found)}
+    names = store.names(path)
+    paths = ((step, addresses.join(path, name)) for name, (_, step) in _oldest_first(path, names).items())
+    return {step: found for step, found in paths if _is_committed(found)} or orbax.step_paths(path, names)
 
 
 def _oldest_first(folder: str, names: Collection[str]) -> dict[str, tuple[str, int]]:
