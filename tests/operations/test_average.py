@@ -87,6 +87,11 @@ def test_a_tie_holds_only_if_every_source_has_it():
         ([{"w": noise(0)}, {"w": noise(0, (1, 30))}], None, r"float32 \[1, 30\]"),
         ([{"w": noise(0, dtype="i4")}, {"w": noise(0)}], None, "is int32"),
         ([{"w": noise(seed, dtype="i4")} for seed in (0, 1)], None, "has no mean"),
+        (
+            [{"w": noise(seed, dtype=ml_dtypes.float8_e4m3fn), "w_scale_inv": noise(seed, 1)} for seed in (0, 1)],
+            None,
+            "has no mean",
+        ),
         ([{"w": torch.from_numpy(noise(seed)).to_sparse()} for seed in (0, 1)], None, "has no mean"),
     ],
 )

@@ -30,6 +30,8 @@ from ..storage.urls import StorageOptions
 from .kept_files import folder_for, kept_metadata
 
 _FRACTIONAL = ("float", "complex")
+# How FP8 models name the scale of a weight. The mean of their products is not the product of their means.
+_SCALE_SUFFIXES = ("_scale", "_scale_inv")
 _HOW_TO_NARROW = "Average the part that they share, such as prefix='model', or convert them with drop= or rename=."
 
 
@@ -93,7 +95,8 @@ class _MeanSource(Source, HasFolder):
     def _is_coded(self, name: str, versions: Sequence[TensorData]) -> bool:
         """Whether its numbers mean something only together with others, as codes do with their scales."""
         last = versions[-1]
-        is_codes = last.dtype.kind in ("int", "uint") and len(last.shape) > 1
+        is_scaled = last.dtype.bits <= 8 and any(name + suffix in self._last.indexes for suffix in _SCALE_SUFFIXES)
+        is_codes = is_scaled or (last.dtype.kind in ("int", "uint") and len(last.shape) > 1)
         is_sparse = any(isinstance(data.kind.encoding, SparseCoo) for data in versions)
         return name in self._parts or is_sparse or (is_codes and not isinstance(last.kind.encoding, RandomKey))
 
