@@ -48,7 +48,9 @@ _STAND_INS = (TensorData, Composite, Unknown)
 
 def _callable(builder: Builder, name: str | None) -> Any:
     kind = None if name is None or name.startswith(_NEVER_CALLED) else builder.allowed_classes.get(name)
-    return None if hasattr(kind, "__torch_function__") else kind  # Libraries add their subclasses of tensors.
+    if isinstance(kind, type) and issubclass(kind, sys.modules["torch"].Tensor):  # Libraries add theirs unasked.
+        return None
+    return kind
 
 
 def _has_own_accessors(kind: type) -> bool:
