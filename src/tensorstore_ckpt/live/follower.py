@@ -26,6 +26,7 @@ from ..errors import (
 from ..foreign.model_files import FILES_KEY
 from ..format.manifest import STEP_KEY
 from ..format.step_names import DELTA, FULL, KINDS, PUBLISHED_KEY
+from ..operations.kept_files import stored_files
 from ..parallel import thread_count
 from ..reading.opener import open_source
 from ..reading.sharded_source import OwnSource, base_reference
@@ -259,7 +260,8 @@ class Follower:
     def _in_full(self, listed: Listed, number: int, path: str) -> _Fetched:
         """From the last full version and the deltas since, as any checkpoint is read."""
         with contextlib.closing(open_source(path, storage_options=self._storage_options)) as version:
-            reached = Held.of(number, version, listed, _model_files(version))
+            files = stored_files(version)
+            reached = Held.of(number, version, listed, {FILES_KEY: files} if files else {})
             targets = self._tensors.targets(version)
             expected = read_version(targets, self._threads)
         return _Fetched(reached, [update for update, _ in targets], expected, is_relative=False)
@@ -293,11 +295,3 @@ def _full_is_cheaper(listed: Listed, deltas: dict[int, Source]) -> bool:
                         full_bytes = full.stored_bytes()
                 return full_bytes < sum(delta.stored_bytes() for at, delta in deltas.items() if at <= number)
     return False
-
-
-def _model_files(version: Source | None) -> dict[str, Any]:
-    """The metadata with the config and the tokenizer, from the nearest version of the chain that has them."""
-    if version is None:
-        return {}
-    files = version.metadata().get(FILES_KEY)
-    return {FILES_KEY: files} if files else _model_files(version.base)
