@@ -142,6 +142,19 @@ def test_a_save_over_itself_keeps_the_files(model, path, tmp_path, save):
     assert exported(path, tmp_path)["optimizer.pt"] == NOISE
 
 
+def test_a_save_over_itself_names_the_old_copies_of_the_weights(model, tmp_path):
+    tc.convert(fill(model, {"model.fp16.safetensors": STATE}), path := tmp_path / "x.tsckpt")
+    with pytest.warns(tc.CheckpointWarning, match=r"keeps \['model.fp16.safetensors'\], which are as before"):
+        tc.save(tc.open(path).tree | {"b": np.ones(3)}, path)
+    assert "model.fp16.safetensors" in carried(path)
+
+
+def test_a_save_over_itself_gets_the_metadata_that_it_is_given(model, tmp_path):
+    tc.convert(model, path := tmp_path / "x.tsckpt")
+    tc.save(tc.open(path).tree, path, {"note": 1})
+    assert (tc.open(path).metadata, "optimizer.pt" in carried(path)) == ({"note": 1}, True)
+
+
 def test_damage_costs_only_the_files_that_it_hits(model, tmp_path):
     tc.convert(model, path := tmp_path / "x.tsckpt", codec="none")
     whole = path.read_bytes()
@@ -267,6 +280,18 @@ def test_no_stale_copy_of_the_weights_outlives_a_change(model, tmp_path):
     assert (list(tc.open(path)), carried(path)) == (["a"], before)
 
 
+def test_a_later_module_outlives_a_change_of_the_first(tmp_path):
+    files = {"modules.json": b"[]", "model.safetensors": STATE, "2_Dense/model.safetensors": b"dense"}
+    assert exported(fill(tmp_path / "model", files), tmp_path, drop="b")["2_Dense/model.safetensors"] == b"dense"
+
+
+def test_a_nested_state_is_refused_beside_a_config(model, tmp_path):
+    tc.convert(model, path := tmp_path / "x.tsckpt")
+    tc.save({"model": tc.open(path).tree, "step": 3}, path)
+    with pytest.raises(tc.UsageError, match="the state is nested.*prefix='model'"):
+        exported(path, tmp_path)
+
+
 def test_a_merged_adapter_keeps_the_files_of_its_base(tmp_path):
     base = fill(tmp_path / "base", FILES | {"model.safetensors": {"q.weight": STATE["a"]}, "pytorch_model.bin": b"old"})
     factors = {
@@ -339,7 +364,8 @@ def test_the_subfolders_are_another_copy_of_a_pipelines_one_file(pipeline, tmp_p
 
 def test_a_component_saved_over_its_pipeline_keeps_its_config(pipeline, tmp_path):
     tc.convert(pipeline, path := tmp_path / "x.tsckpt")
-    tc.save(tc.open(path, prefix="unet"), path)
+    with pytest.warns(tc.CheckpointWarning, match="keeps .*all.safetensors"):
+        tc.save(tc.open(path, prefix="unet"), path)
     assert exported(path, tmp_path)["unet/config.json"] == b"{}"
 
 

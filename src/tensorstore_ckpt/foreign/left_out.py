@@ -56,3 +56,9 @@ def _left_out(folder: str, is_part: Callable[[str], bool], ours: bool, kept: Col
 
 def lacking(names: Collection[str], label: str) -> str:
     return f"The copy leaves out {', '.join(map(repr, names))} of {str(label)!r}. Keep the original if you need them."
+
+
+def outdated(names: Collection[str], label: str) -> list[str]:
+    """The warning for files that a checkpoint keeps when it is replaced, since there may be no other copy of them."""
+    message = f"{str(label)!r} keeps {sorted(names)}, which are as before the change. convert(drop=) removes them."
+    return [message] if names else []

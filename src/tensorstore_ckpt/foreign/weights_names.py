@@ -164,6 +164,12 @@ def holds_tensors(path: str) -> bool:
     return path.endswith(_TENSOR_SUFFIXES)
 
 
+def further_modules(paths: Collection[str], components: Collection[str]) -> set[str]:
+    """The files of a sentence-transformers model's later modules, such as "2_Dense/". It does not load without them."""
+    is_modular = "modules.json" in paths and "" in components
+    return {path for path in paths if is_modular and re.match(r"[0-9]+_[^/]+/", path)}
+
+
 def other_copies(paths: Collection[str], components: Collection[str]) -> set[str]:
     """The files that were not opened and have the same model again: as another variant, format or framework."""
     # A diffusers pipeline may lie both in its subfolders and in one file at its top.

@@ -10,7 +10,7 @@ from ..arrays.source import Source, lazy_tree
 from ..errors import UnsupportedError, UsageError, check_options, suggestion, warn
 from ..foreign.folder import Folder, folder_of, home_of
 from ..foreign.formats import SUFFIXES, UNWRITTEN_SUFFIXES, WRITTEN
-from ..foreign.left_out import lacking, others
+from ..foreign.left_out import lacking, others, outdated
 from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, FILES_KEY
 from ..format.manifest import STEP_KEY
 from ..format.step_names import parse_step_name
@@ -91,11 +91,10 @@ def convert(
         part, own_files = picked(under), FILES_KEY not in (metadata or {})
         exact = not rules.lossy and (destination is None or destination.as_it_was or not destination.is_folder)
         folder, stale = files_of_view(part, folder, exact)
-        if not (in_place and destination is None):
+        if in_place and destination is None:
+            warn(outdated(stale, shown.label), stacklevel=2)
+        else:
             folder = folder.without(stale.__contains__)
-        elif stale:  # There may be no other copy of them.
-            message = f"{shown.label!r} keeps {sorted(stale)}, which are as before the change. drop= removes them."
-            warn([message], stacklevel=2)
         metadata, folder = with_small_files(part, metadata, folder, dropped)
         has_config = not {CONFIG, ADAPTER_CONFIG}.isdisjoint(_kept_names(metadata))
         if has_config and destination is not None and destination.is_folder and not folder.is_pipeline:

@@ -125,7 +125,8 @@ def _export_folder(
         job.model_files = {name: files[start + name]().values().tobytes() for name in configs}
         if former:
             job.follow(former, keep_shards=max_shard_size is None, is_intact=former.outline == outline(part))
-        if own.as_model_folder and (max_shard_size or not former or former.shards or not job.not_flat()):
+        is_nested_pickle = own.name == "torch" and former and not former.shards and job.not_flat()
+        if own.as_model_folder and (max_shard_size or not is_nested_pickle):
             own.module.write_folder(job, max_shard_size)
         elif former and not max_shard_size:
             plan_one_file(job, former.name, own.module.write)

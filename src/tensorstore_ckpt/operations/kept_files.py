@@ -21,7 +21,7 @@ from ..foreign.model_files import (
     unpack_files,
 )
 from ..foreign.unreadable import LFS_POINTER
-from ..foreign.weights_names import holds_tensors, other_copies
+from ..foreign.weights_names import further_modules, holds_tensors, other_copies
 from ..format.folder import folders_of
 from ..format.step_names import PUBLISHED_KEY
 from ..format.tree import is_scalar_list, nodes, tensor_name
@@ -78,6 +78,7 @@ def files_of_view(view: Source, folder: Folder, exact: bool) -> tuple[Folder, se
     changed = tuple({name[: name.find("/") + 1] if folder.is_pipeline else "" for name in set(names) ^ set(view.names)})
     # An optimizer's state does not fit a part of its model.
     stale = {name for name in folder.files if name.startswith(changed) and holds_tensors(name)}
+    stale -= further_modules(folder.files, components)
     if changed or not exact or (isinstance(view.whole, FolderSource) and view.whole.variant):
         stale |= other_copies(folder.files, components)
     return folder, stale - {each.path(each.name) for each in folder.weights}

@@ -23,12 +23,14 @@ from ..codecs.extension import free_buffers
 from ..delta.base import Base
 from ..errors import storage_errors, warn
 from ..foreign.folder import PackedFolder, folder_of
-from ..foreign.model_files import FILES_KEY, is_model_file
+from ..foreign.left_out import outdated
+from ..foreign.model_files import is_model_file
+from ..foreign.weights_names import other_copies
 from ..format.encodings import Kind, Packed
 from ..format.folder import FOLDER_PATH
 from ..format.manifest import BaseReference, encode_manifest
 from ..format.table import RESIDUAL, SAME
-from ..format.tree_json import decode_metadata, encode_metadata
+from ..format.tree_json import encode_metadata
 from ..lossy.rules import RuleList
 from ..lossy.source import LossySource, cast_warnings
 from ..lossy.transform import TensorLoss
@@ -137,13 +139,17 @@ class Session:
                     if self._keeps_metadata:
                         self._metadata = encode_metadata(lazy.metadata())
                     if self.keeps_folder and isinstance(lazy, StoredSource) and lazy.manifest.folder:
-                        # The caller may close its own before a background save gets to the files.
-                        again = self._opened.enter_context(opened(self.path, require_base=False))
-                        self.folder = again.packed_folder() if isinstance(again, StoredSource) else None
-                        # The files of one tokenizer must not be mixed with those of another.
-                        if not self._keeps_metadata and FILES_KEY in decode_metadata(self._metadata, self.path):
-                            self.folder = PackedFolder.of(folder_of(again).without(is_model_file))
+                        self._keep_folder(self.path)
                 self._cleared.add(lazy)
+
+    def _keep_folder(self, path: str) -> None:
+        # The caller may close its own before a background save gets to the files.
+        folder = folder_of(self._opened.enter_context(opened(path, require_base=False)))
+        if not self._keeps_metadata:  # A tokenizer is a part of the metadata, wherever it is stored.
+            folder = folder.without(is_model_file)
+        copies = other_copies(folder.files, [each.component for each in folder.weights])
+        warn(outdated(copies - {each.path(each.name) for each in folder.weights}, path), stacklevel=5)
+        self.folder = PackedFolder.of(folder)
 
     def plan(self, source: Source, whole: bool = True) -> list[TensorPlan | SmallRun]:
         """Decide how each tensor is stored. It writes nothing. `whole` says that no other tensors will follow."""
