@@ -139,7 +139,8 @@ def test_diff(model, tmp_path):
     assert [change.after for change in tc.diff(model, other).changed] == ["uint8 IQ4_NL [300, 576]"]
 
 
-def test_blocks_are_counted_by_their_values(model, tmp_path, monkeypatch):
+def test_blocks_are_counted_by_their_values(model, tmp_path, monkeypatch, tsckpt):
+    assert "Q4_0 (307,200), float32 (15)" in tsckpt("info", model)
     assert tc.open(model)["blk.0.q"].sparsity() == (Q4_FLOATS == 0).mean()
     assert tc.estimate(model).parameters == Q4_FLOATS.size + 15
     other = write(tmp_path / "other.gguf", {"blk.0.q": (Q4[::-1].copy(), Type.Q4_0), "norm": PLAIN["f4"]})

@@ -219,3 +219,11 @@ def test_a_file_with_an_unread_member_is_not_replaced_by_its_copy(tmp_path):
         with pytest.raises(tc.UsageError, match="in place: it holds objects that no copy can"):
             tc.convert(path, path, format="msgpack")
         assert path.read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*is read without", "ignore::zarr.errors.UnstableSpecificationWarning")
+def test_a_new_file_may_lie_in_a_folder_with_an_unread_member(tmp_path):
+    group = zarr.open_group(folder := tmp_path / "x.zarr")
+    group["w"], group["records"] = W, np.zeros(2, [("a", "i4")])
+    tc.convert(folder, folder / "copy.npz")
+    assert_same(tc.load(folder / "copy.npz"), {"w": W})

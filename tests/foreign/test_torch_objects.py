@@ -302,6 +302,8 @@ def test_the_commands_get_past_an_unknown_object(tmp_path, tsckpt):
     tsckpt("convert", path, tmp_path / "b.tsckpt", "--skip-unknown")
     assert_same([tc.load(tmp_path / "a.tsckpt"), tc.load(tmp_path / "b.tsckpt")], [WEIGHTS, {"state_dict": WEIGHTS}])
     assert "state_dict/w" in tsckpt("ls", path)
+    assert "--skip-unknown" in tsckpt("diff", path, tmp_path / "b.tsckpt", status=3)
+    assert "Equal" in tsckpt("diff", path, tmp_path / "b.tsckpt", "--skip-unknown")
     assert tc.verify(path).ok
     with pytest.raises(tc.UsageError, match="objects that no copy can"):
         tc.convert(path, path, skip_unknown=True)

@@ -8,7 +8,8 @@ import click
 
 from ..operations import diff as diffing
 from ..operations import verify as verifying
-from ..reading.checkpoint import open
+from ..reading.checkpoint import opened
+from ..reading.views import narrowed
 from . import options
 from .output import counted, print_json, print_table, say, show_name, size
 
@@ -36,13 +37,15 @@ def verify(path: str, base: str | None, threads: int | None, as_json: bool) -> N
 @click.command(epilog=f"Each is {options.SOURCES}.")
 @click.argument("before", metavar="A")
 @click.argument("after", metavar="B")
+@options.skip_unknown
 @options.base
 @options.threads
 @options.as_json
-def diff(before: str, after: str, base: str | None, threads: int | None, as_json: bool) -> None:
+def diff(before: str, after: str, skip_unknown: bool, base: str | None, threads: int | None, as_json: bool) -> None:
     """Compare A with the later B bit for bit. Exits with 1 if the states differ."""
-    with open(before, base=base) as first, open(after, base=base) as second:
-        report = diffing.diff(first, second, threads=threads, progress=options.wants_progress())
+    with opened(before, base) as first, opened(after, base) as second:
+        states = (narrowed(source, None, skip_unknown=skip_unknown) for source in (first, second))
+        report = diffing.diff(*states, threads=threads, progress=options.wants_progress())
     if as_json:
         print_json({"equal": report.equal} | vars(report))
     else:

@@ -62,9 +62,7 @@ def _rule_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--drop", multiple=True, metavar="PATTERN", help="Leave out the tensors or files that match. Repeatable.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Such as 'module.*=*'. Repeatable.")
 @click.option("--skip-damaged", is_flag=True, help="Rescue the whole tensors, and name those that are left out.")
-@click.option(
-    "--skip-unknown", is_flag=True, help="Leave out a torch file's objects of unknown classes, and name them."
-)
+@options.skip_unknown
 @click.option("--lora", metavar="PATH", help="Merge this PEFT adapter, or step or run of one, into the source.")
 @_rule_options
 @options.threads

@@ -16,6 +16,9 @@ prefix = click.option("--prefix", help="Only this subtree, with the prefix cut o
 select = click.option(
     "--select", multiple=True, metavar="PATTERN", help="Only tensors that match, such as '*.weight'. Repeatable."
 )
+skip_unknown = click.option(
+    "--skip-unknown", is_flag=True, help="Leave out a torch file's objects of unknown classes, and name them."
+)
 base = click.option("--base", metavar="PATH", help="The base of a delta, if it is not where the delta says.")
 threads = click.option("--threads", type=int, help="By default, one for each usable CPU.")
 

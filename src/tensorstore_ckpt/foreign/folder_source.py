@@ -119,7 +119,8 @@ def file_at(path: str) -> Array:
         return MissingFileError(str(replaced(path)))
 
     file = addresses.store_for(path).open_pooled(path, gone)
-    if _LOG.fullmatch(os.path.basename(path)) and not file.is_remote:
+    name = os.path.basename(path)
+    if _LOG.fullmatch(name) and not is_model_file(name) and not file.is_remote:
         file = _Log(file, 0, file.size)
     return FileArray(file, 0, (file.size,), BYTE)
 

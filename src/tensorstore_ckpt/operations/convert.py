@@ -76,10 +76,10 @@ def convert(
     with opened(source, storage_options=storage_options, variant=variant) as shown:
         reshaping = (prefix, select, drop, rename, shown is not shown.whole, options.get("chunk_size"), rules)
         if isinstance(target, str | os.PathLike):
-            _refuse_own_run(shown, addresses.resolve(target))
-            needed = _why_needed(shown, skip_damaged, any(reshaping) or options.get("base") is not None)
+            _refuse_own_run(shown, path := addresses.resolve(target))
+            needed = _why_needed(shown, path, skip_damaged, any(reshaping) or options.get("base") is not None)
             home = None if any(reshaping) or destination is None else _patched_base(shown, destination.path)
-            in_place = protect_source(shown, addresses.resolve(target), destination is None, needed, home)
+            in_place = protect_source(shown, path, destination is None, needed, home)
         found = whole_files(shown) if skip_damaged else folder_of(shown)
         under = narrowed(shown, prefix, None, skip_unknown)
         drop, dropped = split_drop(under, [*found.files, *_kept_names(shown.metadata())], drop)
@@ -210,11 +210,11 @@ def _refuse_idle_excludes(part: Source, rules: RuleList) -> None:
             raise UsageError(f"{message} Nothing was changed.")
 
 
-def _why_needed(source: Source, skip_damaged: bool, changes_id: bool) -> str | None:
+def _why_needed(source: Source, target: str, skip_damaged: bool, changes_id: bool) -> str | None:
     """Why the source must outlive even a faithful copy of it."""
     if skip_damaged:
         return "a damaged source is the only trace of what the copy leaves out"
-    if source.whole.is_partial:
+    if source.whole.is_partial and addresses.store_for(target).exists(target):
         return "it holds objects that no copy can"
     if changes_id and STEP_KEY in source.metadata():
         return "other steps of its run may need it as their base"

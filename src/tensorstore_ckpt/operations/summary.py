@@ -10,7 +10,7 @@ from ..arrays.joined import stored_parts
 from ..arrays.source import Source, originals, tied_names
 from ..arrays.stored import StoredArray
 from ..errors import CheckpointError
-from ..foreign.gguf_blocks import block_type
+from ..foreign.gguf_blocks import block_type, parameter_count
 from ..foreign.model_files import FILES_KEY
 from ..format.table import RESIDUAL, SAME, WHOLE
 from ..reading.sharded_source import OwnSource, ShardedSource
@@ -50,7 +50,7 @@ def tensor_summaries(source: Source, sparsity: bool = False) -> list[TensorSumma
                 name=name,
                 dtype=data.dtype.name,
                 shape=data.shape,
-                parameters=data.dense().size,
+                parameters=parameter_count(data),
                 raw_bytes=data.raw_bytes,
                 stored_bytes=sum(array.stored_bytes() for array in data.arrays),
                 codec=coded.layout.codec if isinstance(coded, StoredArray) else "none",
@@ -69,7 +69,7 @@ def checkpoint_summary(source: Source) -> dict[str, Any]:
     distinct = [tensor for tensor in tensor_summaries(source) if tensor.tied_to is None]
     by_type: Counter[str] = Counter()
     for tensor in distinct:
-        by_type[tensor.dtype] += tensor.parameters
+        by_type[block_type(source.named(tensor.name)) or tensor.dtype] += tensor.parameters
     summary: dict[str, Any] = {"path": source.label, "format": source.format, "id": source.id}
     if isinstance(source, OwnSource):
         manifest = source.manifest if isinstance(source, StoredSource) else source.index
