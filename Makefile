@@ -48,7 +48,7 @@ $(VENV)/deepspeed: | $(VENV)/test.installed
 	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --no-deps --target $@ --group deepspeed
 
 test: $(VENV)/test.installed tools/js-reader/node_modules/.installed $(VENV)/minio $(VENV)/deepspeed
-	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	PATH="$(abspath $(VENV))/minio/bin:$$PATH" $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 CORE_TESTS := $(addprefix tests/,format codecs storage containers frameworks delta reading writing)
 quick:
