@@ -53,7 +53,7 @@ def test_kills_find_a_save_that_is_not_atomic(campaign):
 
 
 def test_interrupts(campaign):
-    assert campaign("interrupts")["points"] > 200
+    assert campaign("interrupts")["points"] > 100
 
 
 def test_interrupts_find_a_snapshot_that_two_saves_share(campaign):

@@ -61,7 +61,7 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("repo", [RESNET, SMOLLM])
+@pytest.mark.parametrize("repo", [RESNET, pytest.param(SMOLLM, marks=pytest.mark.campaign)])
 def test_a_model_passes_through_every_format_bit_for_bit(folder, repo):
     source = hub_weights(repo)
     expected = sorted(safetensors.numpy.load_file(source).items())

@@ -7,23 +7,12 @@ import pytest
 
 from support import ROOT
 
-USUAL = (
-    "ddp",
-    "fsdp",
-    "fsdp lora",
-    "other ranks",
-    "dispatching",
-    "fsdp sigterm",
-    "sft",
-    "accelerate",
-    "accelerate alone",
-    "fsdp hook",
-)
+USUAL = ("ddp", "fsdp", "fsdp lora", "other ranks", "fsdp sigterm", "sft", "accelerate", "fsdp hook")
 FURTHER = (
     *("ddp lora", "lora alone", "ddp on 3", "fsdp on 3", "ddp to fsdp", "ddp sigterm", "lora sigterm"),
     *("ddp switching", "fsdp switching", "lora switching", "torchrun", "accelerate launch", "bucket"),
     *("accelerate fsdp", "ddp hook", "hook alone", "sft alone", "dpo", "dpo alone"),
-    *("fsdp trimmed", "lora trimmed"),
+    *("fsdp trimmed", "lora trimmed", "dispatching", "accelerate alone"),
 )
 
 

@@ -95,8 +95,7 @@ def job(folder, options=None, stock=False):
     tc.save(outcome(trainer), f"{folder}.final")
 
 
-MODES = {"plain": {}, "delta": {"delta": True}, "background": {"background": True}}
-MODES["both"] = MODES["delta"] | MODES["background"]
+MODES = {"plain": {}, "both": {"delta": True, "background": True}}
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

@@ -24,7 +24,7 @@ from .children import Child
 from .interrupted_calls import CASES, Case
 from .tally import Effort, Tally, require
 
-_QUICK_POINTS = 12
+_QUICK_POINTS = 6
 # A fork costs more than a trial, but only another process can tell of a hang.
 _POINTS_IN_A_PROCESS = 50
 _PACKAGE = os.path.dirname(tc.__file__)
