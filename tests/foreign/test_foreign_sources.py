@@ -302,6 +302,9 @@ def test_onnx_typed_fields_subgraphs_and_the_graph(tmp_path):
     assert_same((tc.load(checkpoint), checkpoint.metadata), ({"half": np.float16([1.5, -2])}, {"author": "me"}))
     with pytest.raises(tc.UsageError, match="in place: it holds objects that no copy can"):
         tc.convert(checkpoint, tmp_path / "x.onnx")
+    onnx.save(onnx_model({"b": STATE["b"]}), whole := tmp_path / "whole.onnx")
+    with pytest.raises(tc.UsageError, match="graph would be lost"):
+        tc.convert(whole, whole)
 
 
 def test_onnx_external_data_stays_in_its_folder(tmp_path):

@@ -29,7 +29,7 @@ class Source(ABC):
     reopen: tuple[Callable[..., Source], tuple[Any, ...]] | None = None
     # Whether `rename` has given the names. Such a source loads as one flat dict, but is saved with its tree.
     renamed = False
-    # Whether it holds objects that were not read, as a pickle may. It then refuses to give its `tree`.
+    # Whether it holds objects that were not read, so that no copy may replace it. A pickle then refuses its `tree`.
     is_partial = False
     # If it was opened as a folder: `left_out` of that folder.
     folder_left_out: Callable[[Collection[str]], list[str]] | None = None

@@ -40,6 +40,11 @@ class Folder:
     def is_pipeline(self) -> bool:
         return any(weights.component for weights in self.weights)
 
+    @property
+    def weights_paths(self) -> set[str]:
+        """Of each component, the file that is opened: its weights, or their index."""
+        return {weights.path(weights.name) for weights in self.weights}
+
     def without(self, is_gone: Callable[[str], object], asked: bool = False) -> Folder:
         gone = set(filter(is_gone, self.files))
         files = {name: content for name, content in self.files.items() if name not in gone}

@@ -84,14 +84,14 @@ def diff(a: Any, b: Any, *, threads: int | None = None, progress: ProgressArgume
     with open_any(a, "a") as before, open_any(b, "b") as after:
         shared = [name for name in before.names if name in after.indexes]
         pairs = {name: (before.named(name), after.named(name)) for name in shared}
-        total = sum(old.dense().nbytes for old, new in pairs.values() if _comparable(old, new))
+        sizes = {name: old.dense().nbytes for name, (old, new) in pairs.items() if _comparable(old, new)}
         found = []
-        with Workers(threads) as workers, Progress(progress, "Comparing", total) as counter:
+        with Workers(threads) as workers, Progress(progress, "Comparing", sum(sizes.values())) as counter:
             for name, (old, new) in pairs.items():
                 compare = _compare_blocks if block_type(old) and block_type(new) else _compare
                 found.append(compare(name, old, new, workers))
-                if _comparable(old, new):
-                    counter.advance(old.dense().nbytes)
+                if name in sizes:
+                    counter.advance(sizes[name])
         changed = tuple(filter(None, found))
         return DiffReport(
             added=tuple(name for name in after.names if name not in pairs),

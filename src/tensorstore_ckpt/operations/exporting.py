@@ -75,7 +75,7 @@ def export(
             jobs, stored_bytes = _export_folder(source, destination, metadata, folder, is_whole_copy, new_job)
         else:
             jobs = [new_job(source, format.name, path, metadata)]
-            if names := sorted(set(folder.files) - {each.path(each.name) for each in folder.weights}):
+            if names := sorted(set(folder.files) - folder.weights_paths):
                 shown = ", ".join(map(repr, names))
                 jobs[0].warn(f"there is no place for {shown}; a folder with format='folder' keeps them")
             format.module.write(jobs[0])
@@ -83,7 +83,7 @@ def export(
         tensors, raw_bytes = sum(len(job.entries) for job in jobs), sum(job.raw_bytes for job in jobs)
         report = SaveReport(None, tensors, raw_bytes, stored_bytes, time.perf_counter() - start)
         if destination.is_folder:
-            indexes = {weights.path(weights.name) for weights in folder.weights}
+            indexes = folder.weights_paths
             sizes = (content().nbytes for name, content in folder.files.items() if name not in indexes)
             report = replace(report, file_bytes=sum(sizes))
         return replace(report, losses=source.losses) if isinstance(source, LossySource) else report

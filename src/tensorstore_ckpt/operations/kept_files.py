@@ -81,7 +81,7 @@ def files_of_view(view: Source, folder: Folder, exact: bool) -> tuple[Folder, se
     stale -= further_modules(folder.files, components)
     if changed or not exact or (isinstance(view.whole, FolderSource) and view.whole.variant):
         stale |= other_copies(folder.files, components)
-    return folder, stale - {each.path(each.name) for each in folder.weights}
+    return folder, stale - folder.weights_paths
 
 
 def split_drop(
@@ -152,5 +152,5 @@ def all_files(metadata: Mapping[Any, Any], folder: Folder, label: str) -> dict[s
 
 def packed(folder: Folder) -> PackedFolder | None:
     """None if it would say nothing that an export does not assume."""
-    is_usual = all(each.path(each.name) == SAFETENSORS_NAME for each in folder.weights)
+    is_usual = folder.weights_paths <= {SAFETENSORS_NAME}
     return None if is_usual and not folder.files else PackedFolder.of(folder)

@@ -69,7 +69,8 @@ def checkpoint_summary(source: Source) -> dict[str, Any]:
     distinct = [tensor for tensor in tensor_summaries(source) if tensor.tied_to is None]
     by_type: Counter[str] = Counter()
     for tensor in distinct:
-        by_type[block_type(source.named(tensor.name)) or tensor.dtype] += tensor.parameters
+        blocks = block_type(source.named(tensor.name)) if tensor.lossy else None
+        by_type[blocks or tensor.dtype] += tensor.parameters
     summary: dict[str, Any] = {"path": source.label, "format": source.format, "id": source.id}
     if isinstance(source, OwnSource):
         manifest = source.manifest if isinstance(source, StoredSource) else source.index

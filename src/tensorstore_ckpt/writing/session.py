@@ -148,7 +148,7 @@ class Session:
         if not self._keeps_metadata:  # A tokenizer is a part of the metadata, wherever it is stored.
             folder = folder.without(is_model_file)
         copies = other_copies(folder.files, [each.component for each in folder.weights])
-        warn(outdated(copies - {each.path(each.name) for each in folder.weights}, path), stacklevel=5)
+        warn(outdated(copies - folder.weights_paths, path), stacklevel=5)
         self.folder = PackedFolder.of(folder)
 
     def plan(self, source: Source, whole: bool = True) -> list[TensorPlan | SmallRun]:
