@@ -273,3 +273,32 @@ def test_a_base_that_cannot_be_used_is_refused(base, tmp_path):
     )
     with pytest.raises(tc.UsageError, match="another vocabulary, but no 'lm_head.weight'"):
         from_pretrained(headless)
+
+
+@pytest.mark.parametrize("untie", [False, True])
+@pytest.mark.parametrize(
+    ("trained", "targets"),
+    [
+        (["lm_head"], ["q_proj"]),
+        (["embed_tokens"], ["q_proj"]),
+        (["lm_head", "embed_tokens"], ["q_proj"]),
+        (["lm_head", "embed_tokens"], ["lm_head", "embed_tokens"]),
+        (["embed_tokens"], ["embed_tokens"]),
+        (["lm_head"], ["embed_tokens"]),
+    ],
+)
+def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, untie, trained, targets):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)).save_pretrained(tmp_path)
+    model, run, tokens = stock(tmp_path), tmp_path / "run", torch.arange(1, 7)
+    if untie:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    head, embedding = model.lm_head, model.model.embed_tokens
+    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(model, lora(target_modules=targets))
+        for name in trained:
+            (head if name == "lm_head" else embedding).weight.requires_grad = True
+        TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
+        loaded = from_pretrained(run)
+    assert torch.equal(logits(loaded), logits(model))
+    assert (loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight) != untie

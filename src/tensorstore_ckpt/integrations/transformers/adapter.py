@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 
 from ...errors import UnsupportedError, UsageError
 from ...foreign.model_files import ADAPTER_CONFIG
 from ...state.fit import FitReport, compare
-from .frozen_base import LOADED_NAMES
+from .frozen_base import LOADED_NAMES, embedding_layers, own_embedding_layers
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -99,6 +101,7 @@ class Adapter:
             model = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(self._config.task_type, peft.PeftModel)(
                 base, self._config
             )
+            self._untie_head(model, base)
             needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
             missing = compare(dict.fromkeys(needed), {name: w.shape for name, w in self._weights.items()}).missing
             unused = () if missing else peft.set_peft_model_state_dict(model, self._weights).unexpected_keys
@@ -118,19 +121,21 @@ class Adapter:
 
     def _resize_embeddings(self, base: Any) -> None:
         """To the vocabulary that the adapter was trained with."""
-        if not isinstance(base, transformers.PreTrainedModel) or not self.replacements:
-            return
+        inputs, outputs = embedding_layers(base)
         names = {module: f"{name}.weight" for name, module in base.named_modules()}
-        try:
-            inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
-        except NotImplementedError:
-            return
         saved = self.replacements.get(names.get(inputs, ""))
         if saved is None or saved.shape[0] == inputs.weight.shape[0]:
             return
         if outputs is not None and outputs.weight is not inputs.weight and names[outputs] not in self.replacements:
             raise ValueError(f"It has another vocabulary, but no {names[outputs]!r} for that.")
         base.resize_token_embeddings(saved.shape[0], mean_resizing=False)
+
+    def _untie_head(self, model: Any, base: Any) -> None:
+        """If it was trained apart from the embedding, one of the two would be loaded over the other."""
+        layers, names = own_embedding_layers(base), {module: f"{name}.weight" for name, module in model.named_modules()}
+        saved = [self._weights[names[layer]] for layer in layers if names[layer] in self._weights]
+        if len(saved) == 2 and layers[0].weight is layers[1].weight and not torch.equal(*saved):
+            layers[1].weight = copy.deepcopy(layers[1].weight)
 
     def _misfit(self, base: Any, cause: object) -> UsageError:
         return UsageError(

@@ -19,7 +19,7 @@ from ...format.checksums import digest
 from ...frameworks.torch_distributed import is_distributed
 from ...sharded.group import Group
 from ...state.modules import entries_of
-from .frozen_base import LOADED_NAMES, FrozenBase, local_values, note_trained_whole
+from .frozen_base import LOADED_NAMES, FrozenBase, local_values, note_trained_whole, own_embedding_layers
 
 # What PEFT's files have before the names of a model that it does not wrap.
 _WRAPPER_PREFIX = "base_model.model."
@@ -99,7 +99,8 @@ class AdapterWeights(WholeWeights):
         norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
         kept.update(id(buffer) for module in norms for buffer in module.buffers())
         self._names = [name for name, tensor in entries.items() if id(tensor) in kept or not has_named_base(model)]
-        self._base = FrozenBase(model.get_base_model() if self._is_wrapper else model, entries)
+        self._bare = model.get_base_model() if self._is_wrapper else model
+        self._base = FrozenBase(self._bare, entries)
         self._is_quantized = getattr(model, "hf_quantizer", None) is not None
 
     def _comparable(self, entries: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -107,6 +108,13 @@ class AdapterWeights(WholeWeights):
         if not self._is_quantized:
             return entries
         return {name: tensor for name, tensor in entries.items() if isinstance(tensor, torch.nn.Parameter)}
+
+    def _tied_by_config(self, entries: Mapping[str, Any]) -> set[str]:
+        """A program may have untied them. Only a step that holds both can show that to a new base."""
+        if not getattr(getattr(self._bare, "config", None), "tie_word_embeddings", False):
+            return set()
+        weights = {id(layer.weight) for layer in own_embedding_layers(self._bare)}
+        return {name for name, tensor in entries.items() if id(tensor) in weights}
 
     def _changed(self, entries: Mapping[str, Any], saved: Container[str], group: Group | None) -> set[str]:
         find = partial(self._base.changed, self._comparable(entries), saved)
@@ -150,7 +158,10 @@ class AdapterWeights(WholeWeights):
     def objects(self) -> dict[str, Any]:
         entries, kept = entries_of(self.model), set(self._names)
         # A callback may have unfrozen more since training began.
-        self._names = [name for name in entries if name in kept or getattr(entries[name], "requires_grad", False)]
+        kept.update(name for name in entries if getattr(entries[name], "requires_grad", False))
+        if kept & (tied := self._tied_by_config(entries)):
+            kept |= tied
+        self._names = [name for name in entries if name in kept]
         active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
         adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
         prefix = "" if self._is_wrapper else _WRAPPER_PREFIX
