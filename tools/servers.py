@@ -38,6 +38,8 @@ def keep_clients_on_loopback() -> None:
     os.environ.update(
         NO_METADATA,
         HF_HUB_DISABLE_TELEMETRY="1",
+        # On some CPUs, importing bitsandbytes would download this kernel and run it.
+        LOCAL_KERNELS=f"kernels-community/quantization-bitsandbytes={os.devnull}",
         AWS_ACCESS_KEY_ID="dummy",
         AWS_SECRET_ACCESS_KEY="dummy",
         AWS_ENDPOINT_URL=_NOWHERE,
