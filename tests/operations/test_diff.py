@@ -102,7 +102,7 @@ def test_a_nan_hides_no_other_change(tmp_path, tsckpt, chunk_size):
     tc.save({"x": np.array([math.nan, 1, 2, 3]), "y": ONE}, tmp_path / "a", chunk_size=chunk_size)
     tc.save({"x": np.array([0, 6, 2, math.nan]), "y": ONE * math.nan}, tmp_path / "b", chunk_size=chunk_size)
     change = tc.diff(tmp_path / "a", tmp_path / "b").changed[0]
-    assert (change.changed_fraction, change.max_difference, change.nans) == (0.75, 5, 2)
+    assert (change.changed_fraction, change.max_difference, change.nan) == (0.75, 5, 2)
     x, y, _ = tsckpt("diff", tmp_path / "a", tmp_path / "b", status=1).splitlines()
     assert x.endswith("75% of elements, 2 to or from NaN, the rest by at most 5")
     assert y.endswith("100% of elements, 1 to or from NaN")

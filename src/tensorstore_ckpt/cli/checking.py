@@ -57,10 +57,10 @@ def _detail(change: diffing.TensorChange) -> str:
     if change.changed_fraction is None or change.max_difference is None:
         return f"{change.before} -> {change.after}"
     parts = [f"{100 * change.changed_fraction:.4g}% of elements"]
-    if change.nans:
-        parts.append(f"{change.nans:,} to or from NaN")
+    if change.nan:
+        parts.append(f"{change.nan:,} to or from NaN")
     if not math.isnan(change.max_difference):
-        parts.append(f"{'the rest ' if change.nans else ''}by at most {change.max_difference:.4g}")
+        parts.append(f"{'the rest ' if change.nan else ''}by at most {change.max_difference:.4g}")
     return ", ".join(parts)
 
 

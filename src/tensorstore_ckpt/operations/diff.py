@@ -38,7 +38,7 @@ _TENSOR = "Tensor"
 class TensorChange:
     """`changed_fraction` and `max_difference` are None if the type or the shape differs.
 
-    `nans` counts the changed elements that are NaN on either side. `max_difference` is over the others, or NaN if
+    `nan` counts the changed elements that are NaN on either side. `max_difference` is over the others, or NaN if
     there are none.
     """
 
@@ -47,7 +47,7 @@ class TensorChange:
     after: str
     changed_fraction: float | None = None
     max_difference: float | None = None
-    nans: int = 0
+    nan: int = 0
 
 
 @dataclass(frozen=True)
