@@ -13,7 +13,8 @@ from collections.abc import Collection
 
 from ..errors import UsageError
 from ..format.folder import is_safe_name
-from ..format.step_names import parse_step_name
+from ..format.step_names import HISTORY_NAME, parse_step_name
+from ..format.temporary_names import intended_name
 from .model_files import INDEX_SUFFIX, SAFETENSORS_NAME, TORCH_NAME
 
 # In the order in which transformers looks. Diffusers and PEFT put other words before the same endings.
@@ -161,7 +162,8 @@ def is_apart(path: str) -> bool:
         or top.endswith(".tsckpt")
         or parse_step_name(top)
         or _STOCK_STEP.fullmatch(top)
-        or re.fullmatch(r".*\.history(\.[0-9a-f-]+)?\.jsonl|\..*\.[0-9a-f]{32}\.tmp", top)
+        or HISTORY_NAME.fullmatch(top)
+        or intended_name(top)
     )
 
 

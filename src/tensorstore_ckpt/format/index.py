@@ -18,14 +18,14 @@ from .limits import MAX_TENSORS
 from .manifest import DELTA_FEATURE, BaseReference, EscapedText, Identifier, encode_manifest, plain_text
 from .paths import name_bytes
 from .sealing import unseal
+from .temporary_names import intended_name
 from .tiling import MAX_LISTED_BOXES, Tiling
 
 INDEX_NAME = "tsckpt-index.json"
 # Each piece is a delta of the base's piece of its rank, though the index has no id of that base.
 PIECEWISE_FEATURE = "piecewise_base"
 
-# A piece, or the temporary file of one.
-_PIECE = re.compile(r"piece-([0-9a-f]{32})-[0-9]{5,}\.tsckpt|\.piece-([0-9a-f]{32})-[0-9]{5}.*\.[0-9a-f]{32}\.tmp")
+_PIECE = re.compile(r"piece-([0-9a-f]{32})-[0-9]{5,}")
 
 
 def new_write_id() -> str:
@@ -42,9 +42,10 @@ def piece_name(write_id: str, rank: int) -> str:
 
 
 def attempt_of(name: str) -> str | None:
-    """The `write_id` of the attempt that made a file, or None if the file is not a piece."""
-    found = _PIECE.fullmatch(name)
-    return found and (found[1] or found[2])
+    """The `write_id` of the attempt that made a piece or its temporary file. None for any other file."""
+    stem, _, suffix = name.rpartition(".")
+    found = _PIECE.fullmatch(stem) if suffix == "tsckpt" else _PIECE.match(intended_name(name))
+    return found[1] if found else None
 
 
 class JoinedKind(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""The names of the steps in a run's folder, and of the versions in a published one."""
+"""The names of the steps and the history in a run's folder, and of the versions in a published one."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import re
 # Short enough that a temporary name, which is cut, still shows the whole step.
 PREFIX = r"\w[\w.-]{0,31}"
 _STEP = re.compile(rf"({PREFIX})-(\d{{8,}})\.tsckpt")
+# Its groups are the prefix and, where a file cannot be appended to, the number of the part.
+HISTORY_NAME = re.compile(rf"({PREFIX})\.history(?:\.(\d{{8}})-[0-9a-f]{{8}})?\.jsonl")
 
 # A published folder holds two runs, with these prefixes.
 FULL, DELTA = KINDS = "full", "delta"

@@ -7,13 +7,13 @@ never swapped, since a container may have mounted it.
 from __future__ import annotations
 
 import os
-import re
 import subprocess
 
 from ..errors import UnsupportedError, UsageError
 from ..foreign.model_files import FILES_KEY, pack_files, read_model_files
 from ..foreign.weights_names import pick_weights
 from ..format.checksums import digest
+from ..format.temporary_names import intended_name
 from ..operations.convert import convert
 from ..reading.checkpoint import Checkpoint, opened
 from ..state.live import LiveSource, describe_tensor
@@ -23,7 +23,10 @@ from .mirror import Mirror
 # In the metadata of the weights' file: the version, its time, and the names of the files that came with it.
 _VERSION, _TIME, _FILES = (f"tensorstore_ckpt.published_{word}" for word in ("version", "time", "files"))
 _STAGING, _COMMAND_DONE = ".tsckpt-follow", ".tsckpt-exec"
-_LEFTOVER = re.compile(rf"\.?{re.escape(_STAGING)}.*|\..*model\.safetensors\.[0-9a-f]{{32}}\.tmp")
+
+
+def _is_leftover(name: str) -> bool:
+    return (intended_name(name) or name).startswith(_STAGING) or intended_name(name).endswith("model.safetensors")
 
 
 class ServedFolder:
@@ -45,7 +48,7 @@ class ServedFolder:
                 self._mirror.start_from(int(number), time, written)
                 self._published_files = set(files.split())
             self.version = self._mirror.version
-        for name in filter(_LEFTOVER.fullmatch, self._store.names(self.folder)):
+        for name in filter(_is_leftover, self._store.names(self.folder)):
             self._store.discard(os.path.join(self.folder, name))
 
     def _weights(self) -> str | None:

@@ -7,14 +7,15 @@ import re
 from collections.abc import Collection, Iterable
 
 from ..errors import UnsupportedError, UsageError
-from ..format.step_names import PREFIX, parse_step_name, step_name
+from ..format.step_names import HISTORY_NAME, PREFIX, parse_step_name, step_name
+from ..format.temporary_names import intended_name
 from ..storage import addresses
 from ..storage.addresses import store_for
 from ..storage.urls import StorageOptions
 
-_HISTORY = re.compile(rf"({PREFIX})\.history(?:\.(\d{{8}})-[0-9a-f]{{8}})?\.jsonl")
 _ASIDE = re.compile(r"(.+)\.damaged(-\d+)?")
-_TEMPORARY = re.compile(r"\.(.+-\d{8,})\.[tsckp]*\.[0-9a-f]{32}\.tmp")
+# A temporary name may cut the suffix.
+_CUT_STEP = re.compile(r"(.+-\d{8,})\.[tsckp]*")
 
 
 def run_directory(directory: object, storage_options: StorageOptions = None) -> str:
@@ -31,7 +32,7 @@ def run_directory(directory: object, storage_options: StorageOptions = None) -> 
 
 def prefixes_among(names: Collection[str]) -> set[str]:
     of_steps = {step[0] for step in map(parse_step_name, names) if step}
-    return of_steps | {found[1] for found in map(_HISTORY.fullmatch, names) if found}
+    return of_steps | {found[1] for found in map(HISTORY_NAME.fullmatch, names) if found}
 
 
 class Names:
@@ -58,7 +59,7 @@ class Names:
         return self.step_of(found[1]) if found else None
 
     def is_temporary(self, name: str) -> bool:
-        found = _TEMPORARY.fullmatch(name)
+        found = _CUT_STEP.fullmatch(intended_name(name))
         return found is not None and self.step_of(f"{found[1]}.tsckpt") is not None
 
     def unused_aside(self, step: int) -> str:
@@ -70,7 +71,7 @@ class Names:
 
     def history_parts(self, names: Iterable[str]) -> list[str]:
         """The files of the history, in their order."""
-        matches = filter(None, map(_HISTORY.fullmatch, names))
+        matches = filter(None, map(HISTORY_NAME.fullmatch, names))
         return [name for _, name in sorted((m[2] or "", m[0]) for m in matches if m[1] == self.prefix)]
 
     def first_history_part(self) -> str:
@@ -78,5 +79,5 @@ class Names:
 
     def history_part_after(self, last: str | None) -> str:
         """The random digits keep two writers from choosing one name."""
-        found = _HISTORY.fullmatch(last or "")
+        found = HISTORY_NAME.fullmatch(last or "")
         return f"{self.prefix}.history.{int((found and found[2]) or 0) + 1:08d}-{os.urandom(4).hex()}.jsonl"

@@ -10,6 +10,7 @@ import time
 
 from ..errors import CheckpointError, CorruptError, MissingFileError, StorageError, UsageError
 from ..format.index import INDEX_NAME, Index, attempt_of, encode_index, piece_name, started_at
+from ..format.temporary_names import intended_name
 from ..reading.sharded_source import read_index
 from ..storage.addresses import store_for
 
@@ -99,7 +100,7 @@ def clear_failed_attempts(folder: str, older_than: float = ABANDONED_SECONDS, dr
 
     def has_failed(name: str, attempt: str | None) -> bool:
         if attempt is None:  # The name of the index's temporary file does not tell its age.
-            return older_than <= 0 and name.startswith(f".{INDEX_NAME}.") and name.endswith(".tmp")
+            return older_than <= 0 and intended_name(name) == INDEX_NAME
         return attempt != committed and (older_than <= 0 or started_at(attempt) < latest_start)
 
     failed = [store.join(folder, name) for name, attempt in attempts.items() if has_failed(name, attempt)]

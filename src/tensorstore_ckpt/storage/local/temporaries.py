@@ -6,10 +6,12 @@ import contextlib
 import os
 import shutil
 
+from ...format.temporary_names import temporary_name
+
 
 def temporary_beside(target: str, write_id: str | None = None) -> str:
     parent, name = os.path.split(target)
-    return os.path.join(parent, f".{name[:48]}.{write_id or os.urandom(16).hex()}.tmp")
+    return os.path.join(parent, temporary_name(name, write_id or os.urandom(16).hex()))
 
 
 def remove_quietly(path: str) -> None:
