@@ -275,7 +275,7 @@ def test_a_base_that_cannot_be_used_is_refused(base, tmp_path):
         from_pretrained(headless)
 
 
-@pytest.mark.parametrize("untie", [False, True])
+@pytest.mark.parametrize("untie", [None, "weights", "config"])
 @pytest.mark.parametrize(
     ("trained", "targets"),
     [
@@ -292,6 +292,7 @@ def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, 
     model, run, tokens = stock(tmp_path), tmp_path / "run", torch.arange(1, 7)
     if untie:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+        model.config.tie_word_embeddings = untie != "config"
     head, embedding = model.lm_head, model.model.embed_tokens
     arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
     with warnings.catch_warnings(action="ignore"):
@@ -301,4 +302,4 @@ def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, 
         TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
         loaded = from_pretrained(run)
     assert torch.equal(logits(loaded), logits(model))
-    assert (loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight) != untie
+    assert (loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight) == (untie is None)

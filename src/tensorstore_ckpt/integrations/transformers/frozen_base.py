@@ -39,7 +39,7 @@ class FrozenBase:
         return [name for name in names if name not in self or self._first[name] != _sample(entries[name])]
 
 
-def embedding_layers(base: Any) -> tuple[Any, Any]:
+def embedding_layers(base: Any) -> tuple[Any, ...]:
     """That of the input and that of the output. None stands for one that the model lacks."""
     if isinstance(base, transformers.PreTrainedModel):
         with contextlib.suppress(NotImplementedError):
@@ -49,7 +49,9 @@ def embedding_layers(base: Any) -> tuple[Any, Any]:
 
 def own_embedding_layers(base: Any) -> list[Any]:
     """The same from under PEFT's wrappers, without any that PEFT has replaced by a copy."""
-    layers = [getattr(layer, "base_layer", layer) for layer in embedding_layers(base)]
+    layers = embedding_layers(base)
+    for wrapped in ("token_adapter", "base_layer"):
+        layers = tuple(getattr(layer, wrapped, layer) for layer in layers)
     return [layer for layer in layers if "weight" in getattr(layer, "_parameters", ())]
 
 

@@ -109,13 +109,6 @@ class AdapterWeights(WholeWeights):
             return entries
         return {name: tensor for name, tensor in entries.items() if isinstance(tensor, torch.nn.Parameter)}
 
-    def _tied_by_config(self, entries: Mapping[str, Any]) -> set[str]:
-        """A program may have untied them. Only a step that holds both can show that to a new base."""
-        if not getattr(getattr(self._bare, "config", None), "tie_word_embeddings", False):
-            return set()
-        weights = {id(layer.weight) for layer in own_embedding_layers(self._bare)}
-        return {name for name, tensor in entries.items() if id(tensor) in weights}
-
     def _changed(self, entries: Mapping[str, Any], saved: Container[str], group: Group | None) -> set[str]:
         find = partial(self._base.changed, self._comparable(entries), saved)
         return {name for names in (group.from_all(find) if group else [find()]) for name in names}
@@ -159,8 +152,11 @@ class AdapterWeights(WholeWeights):
         entries, kept = entries_of(self.model), set(self._names)
         # A callback may have unfrozen more since training began.
         kept.update(name for name in entries if getattr(entries[name], "requires_grad", False))
-        if kept & (tied := self._tied_by_config(entries)):
-            kept |= tied
+        # A program may have untied the head from the embedding. Only a step with both can show that to a new base.
+        pair = {id(layer.weight): layer.weight for layer in own_embedding_layers(self._bare)}
+        could_be_tied = len({(type(weight), weight.shape) for weight in pair.values()}) == 1
+        if could_be_tied and any(weight.requires_grad for weight in pair.values()):
+            kept.update(name for name, tensor in entries.items() if id(tensor) in pair)
         self._names = [name for name in entries if name in kept]
         active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
         adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
