@@ -279,6 +279,16 @@ def test_the_name_of_a_link_that_is_still_to_come_is_taken(tmp_path, monkeypatch
     assert [tc.load(tmp_path / name)["global_step"] for name in ("last.ckpt", "last-v1.ckpt")] == [3, 4]
 
 
+def test_where_there_are_no_links_the_last_checkpoint_is_a_copy(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    fit(tmp_path, [TensorstoreCallback(background=True)], saving={"save_last": "link"}, max_epochs=2)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1-step=8.ckpt", "last.ckpt"]
+    assert (tmp_path / "last.ckpt").read_bytes() == (tmp_path / "epoch=1-step=8.ckpt").read_bytes()
+
+
 @pytest.mark.parametrize("epochs", [2, 4])
 def test_a_failed_background_save_fails_the_fit_and_costs_no_older_checkpoint(tmp_path, monkeypatch, epochs):
     Gate(monkeypatch, ["epoch=1-step=8.ckpt", "epoch=2-step=12.ckpt", "epoch=3-step=16.ckpt"]).opened.set()

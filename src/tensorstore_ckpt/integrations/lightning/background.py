@@ -13,6 +13,8 @@ from ...reading.checkpoint import Checkpoint
 from ...reading.detection import is_location
 from ...state.snapshot import BufferPool
 from ...storage import addresses
+from ...storage.local.commit import in_place_of_link
+from ...storage.local.temporaries import temporary_beside
 from ...writing.catalog import SaveReport
 from ...writing.pending import PendingSave, SaveQueue
 from .plugin import TensorstoreCheckpointIO
@@ -21,6 +23,8 @@ from .plugin import TensorstoreCheckpointIO
 _AT_ONCE = 2
 # Lightning saves under such a name when SLURM is about to end the job.
 _BEFORE_REQUEUE = "hpc_ckpt_"
+# Always the same, so that the next link clears what a kill has left.
+_LINK_ID = "0" * 32
 
 
 class BackgroundIO(TensorstoreCheckpointIO):
@@ -109,12 +113,15 @@ class BackgroundIO(TensorstoreCheckpointIO):
 
 def _link(path: str, link: str) -> None:
     """In one step, so that a kill leaves the old link or the new one."""
-    folder, name = os.path.split(link)
-    temporary = os.path.join(folder, f".{name}.link.tmp")
-    addresses.store_for(link).delete(temporary)
+    folder = os.path.dirname(os.path.abspath(link))
+    store, temporary = addresses.store_for(link), temporary_beside(link, _LINK_ID)
+    store.delete(temporary)
     with storage_errors(f"write {link!r}"):
         try:
             os.symlink(os.path.relpath(path, folder), temporary)
         except OSError:  # The file system has no links.
-            shutil.copy(path, temporary)
-        os.replace(temporary, link)
+            with in_place_of_link(link) as copy:
+                shutil.copyfile(path, copy)
+        else:
+            os.replace(temporary, link)
+            store.flush_folder(folder)  # Lightning may delete the link's old target next.
