@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT
 
-USUAL = ("ddp", "fsdp", "fsdp lora", "other ranks", "fsdp sigterm", "sft", "accelerate", "fsdp hook")
+USUAL = ("ddp", "fsdp", "fsdp lora", "other ranks", "fsdp sigterm", "sft", "accelerate", "sampler seeds", "fsdp hook")
 FURTHER = (
     *("ddp lora", "lora alone", "ddp on 3", "fsdp on 3", "ddp to fsdp", "ddp sigterm", "lora sigterm"),
     *("ddp switching", "fsdp switching", "lora switching", "torchrun", "accelerate launch", "bucket"),

@@ -291,6 +291,25 @@ def check_hook_of_the_main_process(folder):
     assert launch(2, hooked_job, folder) == [None, None]
 
 
+def seeded_by_rank_job(folder, resume):
+    seedable = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
+    accelerator = TensorstoreAccelerator(cpu=True, dataloader_config=seedable)
+    torch.manual_seed(own_rank() + 2 * resume)
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(16), shuffle=True))
+    if resume:
+        accelerator.load_state(folder)
+    else:
+        list(loader)
+        accelerator.save_state(folder)
+    return [batch.item() for batch in loader]
+
+
+def check_sampler_seeds(folder):
+    expected = launch(2, seeded_by_rank_job, folder, False)
+    assert [len(order) for order in expected] == [8, 8]
+    assert launch(2, seeded_by_rank_job, folder, True) == expected
+
+
 def accelerate_job(folder, layout="ddp", way="stock", killer=None):
     """Its loop is that of accelerate's examples. The hook saves at the end of an epoch, as `save_state` does."""
     settings = {"cpu": True, "gradient_accumulation_steps": 2}
@@ -381,6 +400,7 @@ CHECKS = {
     "dispatching": check_dispatching,
     "fsdp sigterm": partial(check_sigterm_and_best, layout="fsdp"),
     "accelerate": check_accelerate,
+    "sampler seeds": check_sampler_seeds,
     "accelerate alone": partial(check_accelerate, size=1),
     "fsdp hook": partial(check_accelerate, layout="fsdp", way="hook"),
     "sft": partial(check_trl, size=2, kind="SFT"),

@@ -134,7 +134,8 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
                 models = []
         group = group_of(manager)
         counts = {"accelerator": {"step": self.step, "iteration": self.save_iteration + 1}}
-        manager.save(step, together(group, lambda: self._objects(models, group).capture(counts)))
+        own = {"sampler_seeds": [getattr(_sampler(loader), "initial_seed", None) for loader in self._dataloaders]}
+        manager.save(step, together(group, lambda: self._objects(models, group).capture(counts, own)))
         self._saving = step if self._checkpoint_options.get("background") else None
         self.project_configuration.iteration += 1
         if self._saving is None and automatic is None:
@@ -188,6 +189,9 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             for model, saved in zip(models, state.get("models") or [state.get("model", {})], strict=False):
                 _complete(saved, self.unwrap_model(model, keep_torch_compile=False))
         objects.restore(state)
+        for sampler, seed in zip(map(_sampler, self._dataloaders), state.get("sampler_seeds", ()), strict=False):
+            if sampler is not None and seed is not None:
+                sampler.initial_seed = seed
         self.step = state["accelerator"]["step"]
         if automatic:
             iteration = max(self.save_iteration, state["accelerator"]["iteration"])
@@ -243,19 +247,14 @@ def _generators(loader: Any) -> list[Any]:
 
 
 class _LoaderEpoch:
-    """The epoch and the seed that a prepared loader shuffles by, which are the same on every rank."""
+    """The epoch that a prepared loader shuffles by, which is the same on every rank."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader, self._sampler = loader, _sampler(loader)
+        self._loader = loader
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "iteration": getattr(self._loader, "iteration", 0),
-            "seed": getattr(self._sampler, "initial_seed", None),
-        }
+        return {"iteration": getattr(self._loader, "iteration", 0)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if hasattr(self._loader, "iteration"):
             self._loader.set_epoch(state["iteration"])
-        if state["seed"] is not None and self._sampler is not None:
-            self._sampler.initial_seed = state["seed"]
