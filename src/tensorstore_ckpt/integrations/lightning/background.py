@@ -13,7 +13,7 @@ from ...reading.checkpoint import Checkpoint
 from ...reading.detection import is_location
 from ...state.snapshot import BufferPool
 from ...storage import addresses
-from ...storage.local.commit import in_place_of_link
+from ...storage.local.commit import TemporaryFile
 from ...storage.local.temporaries import temporary_beside
 from ...writing.catalog import SaveReport
 from ...writing.pending import PendingSave, SaveQueue
@@ -120,8 +120,8 @@ def _link(path: str, link: str) -> None:
         try:
             os.symlink(os.path.relpath(path, folder), temporary)
         except OSError:  # The file system has no links.
-            with in_place_of_link(link) as copy:
-                shutil.copyfile(path, copy)
+            with TemporaryFile(link, _LINK_ID, follow_link=False).publishing() as staged:
+                shutil.copy(path, staged.temporary)
         else:
             os.replace(temporary, link)
             store.flush_folder(folder)  # Lightning may delete the link's old target next.
