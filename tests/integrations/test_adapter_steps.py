@@ -302,4 +302,11 @@ def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, 
         TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
         loaded = from_pretrained(run)
     assert torch.equal(logits(loaded), logits(model))
+    if untie and len(targets) == 2:
+        merged = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+        with tc.merge_lora(stock(tmp_path).state_dict(), run) as weights:
+            tc.load_into(merged, weights)
+        assert torch.allclose(logits(merged), logits(model), atol=1e-4)
+    if untie:
+        loaded.tie_weights()
     assert (loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight) == (untie is None)

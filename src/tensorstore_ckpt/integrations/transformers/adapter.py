@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import transformers
 from ...errors import UnsupportedError, UsageError
 from ...foreign.model_files import ADAPTER_CONFIG
 from ...state.fit import FitReport, compare
-from .frozen_base import LOADED_NAMES, embedding_layers, own_embedding_layers
+from .frozen_base import LOADED_NAMES
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -36,8 +37,22 @@ def on_disk_or_hub(name: Any, revision: str | None = None) -> Any:
     return f"hf://{name}@{revision}" if revision else f"hf://{name}"
 
 
+def _unwrapped(name: str) -> str:
+    """Without the parts that PEFT's wrappers add to a name of the base."""
+    return re.sub(r"\.(base_layer|original_module|token_adapter)\b", "", name)
+
+
+def _embedding_layers(base: Any) -> tuple[Any, ...]:
+    """That of the input and that of the output. None stands for one that the model lacks."""
+    if isinstance(base, transformers.PreTrainedModel):
+        with contextlib.suppress(NotImplementedError):
+            return base.get_input_embeddings(), base.get_output_embeddings()
+    return None, None
+
+
 class Adapter:
-    def __init__(self, settings: dict[str, Any], weights: Mapping[str, Any], label: str) -> None:
+    def __init__(self, settings: dict[str, Any], weights: Mapping[str, Any], label: str, held: Iterable[str]) -> None:
+        """`held` names the "parameters" of a Trainer's step, where a tied weight has all its names."""
         try:
             import peft
         except ImportError as error:
@@ -60,10 +75,11 @@ class Adapter:
         # What takes the place of the base's own tensors, by their names: modules_to_save, embeddings and tuned norms.
         bare = {name.replace(".ln_tuning_layers.", "."): weight for name, weight in weights.items()}
         self.replacements = {
-            re.sub(r"\.(base_layer|original_module|token_adapter)\b", "", name.removeprefix(start)): weight
+            _unwrapped(name.removeprefix(start)): weight
             for name, weight in bare.items()
             if name.startswith(start) and not (own and own in name) and "trainable_tokens_" not in name
         }
+        self._held = {_unwrapped(name.removeprefix(start)) for name in held}
 
     def base_location(self) -> str:
         """A file may lead only to a folder or to the Hub."""
@@ -101,7 +117,7 @@ class Adapter:
             model = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(self._config.task_type, peft.PeftModel)(
                 base, self._config
             )
-            self._untie_head(model, base)
+            self._untie_head(base)
             needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
             missing = compare(dict.fromkeys(needed), {name: w.shape for name, w in self._weights.items()}).missing
             unused = () if missing else peft.set_peft_model_state_dict(model, self._weights).unexpected_keys
@@ -121,7 +137,7 @@ class Adapter:
 
     def _resize_embeddings(self, base: Any) -> None:
         """To the vocabulary that the adapter was trained with."""
-        inputs, outputs = embedding_layers(base)
+        inputs, outputs = _embedding_layers(base)
         names = {module: f"{name}.weight" for name, module in base.named_modules()}
         saved = self.replacements.get(names.get(inputs, ""))
         if saved is None or saved.shape[0] == inputs.weight.shape[0]:
@@ -130,12 +146,21 @@ class Adapter:
             raise ValueError(f"It has another vocabulary, but no {names[outputs]!r} for that.")
         base.resize_token_embeddings(saved.shape[0], mean_resizing=False)
 
-    def _untie_head(self, model: Any, base: Any) -> None:
+    def _untie_head(self, base: Any) -> None:
         """If it was trained apart from the embedding, one of the two would be loaded over the other."""
-        layers, names = own_embedding_layers(base), {module: f"{name}.weight" for name, module in model.named_modules()}
-        saved = [self._weights[names[layer]] for layer in layers if names[layer] in self._weights]
-        if len(saved) == 2 and layers[0].weight is layers[1].weight and not torch.equal(*saved):
-            layers[1].weight = copy.deepcopy(layers[1].weight)
+        layers = _embedding_layers(base)
+        for wrapped in ("token_adapter", "base_layer"):
+            layers = tuple(getattr(layer, wrapped, layer) for layer in layers)
+        embedding, head = (getattr(layer, "_parameters", {}).get("weight") for layer in layers)
+        if head is None or head is not embedding:
+            return
+        names = [_unwrapped(f"{name}.weight") for name, module in base.named_modules() if module in layers]
+        saved = [self.replacements[name] for name in names if name in self.replacements]
+        if len(self._held.intersection(names)) == 1 < len(names) or (len(saved) == 2 and not torch.equal(*saved)):
+            layers[1].weight = copy.deepcopy(head)
+            # Or a resize would tie them again. For a model with an encoder, the flag may also scale the outputs.
+            if not base.config.is_encoder_decoder:
+                base.config.tie_word_embeddings = False
 
     def _misfit(self, base: Any, cause: object) -> UsageError:
         return UsageError(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Container, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import transformers
 
 from ...format.checksums import digest
 from ...frameworks.torch_distributed import is_distributed
@@ -37,22 +35,6 @@ class FrozenBase:
         """Those that are new or have other values on this rank, and are not `saved`."""
         names = (name for name in entries if name not in saved)
         return [name for name in names if name not in self or self._first[name] != _sample(entries[name])]
-
-
-def embedding_layers(base: Any) -> tuple[Any, ...]:
-    """That of the input and that of the output. None stands for one that the model lacks."""
-    if isinstance(base, transformers.PreTrainedModel):
-        with contextlib.suppress(NotImplementedError):
-            return base.get_input_embeddings(), base.get_output_embeddings()
-    return None, None
-
-
-def own_embedding_layers(base: Any) -> list[Any]:
-    """The same from under PEFT's wrappers, without any that PEFT has replaced by a copy."""
-    layers = embedding_layers(base)
-    for wrapped in ("token_adapter", "base_layer"):
-        layers = tuple(getattr(layer, wrapped, layer) for layer in layers)
-    return [layer for layer in layers if "weight" in getattr(layer, "_parameters", ())]
 
 
 def local_values(tensor: Any) -> Any:

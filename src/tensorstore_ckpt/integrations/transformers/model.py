@@ -26,7 +26,7 @@ from ...foreign.model_files import (
 from ...format.dtypes import cast_target
 from ...format.grid import Shape
 from ...operations.kept_files import component_of, kept_metadata
-from ...operations.lora.step import adapter_of_step
+from ...operations.lora.step import adapter_of_step, parameters_of_step
 from ...reading.checkpoint import AnySource, Checkpoint, opened
 from ...reading.load import load
 from ...reading.sharded_source import OwnSource
@@ -93,7 +93,8 @@ def from_pretrained(
             if base_model is not None:
                 raise UsageError(f"{label!r} is no PEFT adapter. Leave base_model out.")
             return build(part, path, files, model_class, config)
-        adapter = Adapter(_parsed(files, ADAPTER_CONFIG, label), _weights(part, mmap=False), label)
+        settings = _parsed(files, ADAPTER_CONFIG, label)
+        adapter = Adapter(settings, _weights(part, mmap=False), label, parameters_of_step(whole) or ())
     if is_module(base_model):
         if options or mmap or any(given is not None for given in (model_class, config, dtype)):
             raise UsageError("base_model is built already. Leave out the class, the config and the other options.")

@@ -19,7 +19,7 @@ from ...format.checksums import digest
 from ...frameworks.torch_distributed import is_distributed
 from ...sharded.group import Group
 from ...state.modules import entries_of
-from .frozen_base import LOADED_NAMES, FrozenBase, local_values, note_trained_whole, own_embedding_layers
+from .frozen_base import LOADED_NAMES, FrozenBase, local_values, note_trained_whole
 
 # What PEFT's files have before the names of a model that it does not wrap.
 _WRAPPER_PREFIX = "base_model.model."
@@ -99,8 +99,7 @@ class AdapterWeights(WholeWeights):
         norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
         kept.update(id(buffer) for module in norms for buffer in module.buffers())
         self._names = [name for name, tensor in entries.items() if id(tensor) in kept or not has_named_base(model)]
-        self._bare = model.get_base_model() if self._is_wrapper else model
-        self._base = FrozenBase(self._bare, entries)
+        self._base = FrozenBase(model.get_base_model() if self._is_wrapper else model, entries)
         self._is_quantized = getattr(model, "hf_quantizer", None) is not None
 
     def _comparable(self, entries: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -151,13 +150,7 @@ class AdapterWeights(WholeWeights):
     def objects(self) -> dict[str, Any]:
         entries, kept = entries_of(self.model), set(self._names)
         # A callback may have unfrozen more since training began.
-        kept.update(name for name in entries if getattr(entries[name], "requires_grad", False))
-        # A program may have untied the head from the embedding. Only a step with both can show that to a new base.
-        pair = {id(layer.weight): layer.weight for layer in own_embedding_layers(self._bare)}
-        could_be_tied = len({(type(weight), weight.shape) for weight in pair.values()}) == 1
-        if could_be_tied and any(weight.requires_grad for weight in pair.values()):
-            kept.update(name for name, tensor in entries.items() if id(tensor) in pair)
-        self._names = [name for name in entries if name in kept]
+        self._names = [name for name in entries if name in kept or getattr(entries[name], "requires_grad", False)]
         active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
         adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
         prefix = "" if self._is_wrapper else _WRAPPER_PREFIX

@@ -150,11 +150,12 @@ class _MergedSource(Source, HasFolder):
         old = self._base.tensor(index)
         values = cast(data.dense(), old.dtype if old.dtype.kind == "float" else None)
         new = TensorData(Kind(old.kind.framework), (values,), (id(self), index))
-        # A wrapped layer is the base's own module, so its ties hold.
+        # A wrapped layer is the base's own module, so its ties hold, unless the adapter has other values for one.
         tied = [
             n
             for n in range(len(self._base.names))
             if wrapped and old.identity and self._base.tensor(n).identity == old.identity
+            if n not in self._replaced or same_values(self._replaced[n], new)
         ]
         self._replaced |= dict.fromkeys([index, *tied], new)
 

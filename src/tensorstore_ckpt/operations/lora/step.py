@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from ...arrays.source import Source, SourceView
 from ...arrays.tensor_data import known_equal
@@ -14,14 +15,20 @@ from ...format.tree import TensorRef
 _WRAPPED = re.compile(r"(.+)\.(base_layer|original_module)(\.[^.]+)")
 
 
-def adapter_of_step(source: Source) -> Source | None:
-    """With the base's tensors that the step holds, under the names that PEFT loads. None if it is no such step."""
+def parameters_of_step(source: Source) -> Mapping[str, Any] | None:
+    """None if it is no step of an adapter."""
     tree, files = source.tree(), source.metadata().get(FILES_KEY)
     if not (isinstance(tree, Mapping) and isinstance(files, Mapping) and ADAPTER_CONFIG in files):
         return None
-    adapter, own = tree.get("model"), tree.get("parameters")
-    if not (isinstance(adapter, Mapping) and isinstance(own, Mapping)):
+    own = tree.get("parameters")
+    return own if isinstance(tree.get("model"), Mapping) and isinstance(own, Mapping) else None
+
+
+def adapter_of_step(source: Source) -> Source | None:
+    """With the base's tensors that the step holds, under the names that PEFT loads. None if it is no such step."""
+    if (own := parameters_of_step(source)) is None:
         return None
+    adapter = source.tree()["model"]
     # After `add_adapter` a model has no wrapper, and its names lack the wrapper's.
     start = "" if any(name.startswith(("base_model.", "prompt_encoder.")) for name in own) else "base_model.model."
     own = {start + name: ref for name, ref in own.items() if isinstance(ref, TensorRef)}
