@@ -199,6 +199,30 @@ def test_data_that_has_shrunk_ends_the_epoch_and_not_the_fit(tmp_path):
     assert trainer.global_step == 9
 
 
+def run_script(script, folder):
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=variables, check=True, timeout=300)
+
+
+def test_the_generator_of_a_sampler_that_lightning_wraps_goes_on(tmp_path):
+    script = """if True:
+        import tensorstore_ckpt as tc
+        from support.lightning_jobs import QUIET, DataLoader, ModelCheckpoint, Module, lightning, torch
+        from tensorstore_ckpt.integrations.lightning import TensorstoreCallback
+
+        def fit(folder, start=None):
+            lightning.seed_everything(0, verbose=False)
+            sampler = torch.utils.data.WeightedRandomSampler([1] * 16, 8, generator=torch.Generator().manual_seed(1))
+            callbacks = [TensorstoreCallback(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)]
+            trainer = lightning.Trainer(callbacks=callbacks, strategy="ddp_fork", devices=2, max_epochs=2, **QUIET)
+            trainer.fit(module := Module(), DataLoader(torch.randn(16, 4), 2, sampler=sampler), ckpt_path=start)
+            return module.state_dict()
+
+        assert tc.diff(fit("whole"), fit("resumed", "whole/epoch=0.ckpt")).equal
+    """
+    run_script(script, tmp_path)
+
+
 def test_the_weights_return_from_processes_that_lightning_started(tmp_path):
     script = """if True:
         import tensorstore_ckpt as tc
@@ -211,8 +235,7 @@ def test_the_weights_return_from_processes_that_lightning_started(tmp_path):
         saved = tc.load(trainer.checkpoint_callback.best_model_path)
         assert len(saved["tensorstore_ckpt.random"]) == 2 and tc.diff(saved["state_dict"], module.state_dict()).equal
     """
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "PYTHONPATH": str(ROOT / "tests")}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True, timeout=300)
+    run_script(script, tmp_path)
 
 
 def test_it_goes_on_from_a_stock_checkpoint_and_from_one_of_other_ranks(tmp_path):

@@ -152,6 +152,8 @@ class RandomState:
         for loader in self._loaders():
             batcher = getattr(loader, "batch_sampler", None)
             owners += [loader, getattr(loader, "sampler", None), batcher, getattr(batcher, "sampler", None)]
+        # On several ranks, Lightning makes the user's sampler the dataset of its own.
+        owners += [getattr(getattr(owner, "dataset", None), "_sampler", None) for owner in owners]
         found = (getattr(owner, "generator", None) for owner in owners)
         return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
 
