@@ -1,5 +1,6 @@
 """A training step with a model, or with a PEFT adapter alone: its config, its export, and what it loads as."""
 
+import copy
 import json
 import shutil
 import warnings
@@ -275,6 +276,23 @@ def test_a_base_that_cannot_be_used_is_refused(base, tmp_path):
         from_pretrained(headless)
 
 
+def tied_model(folder, untie=False):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)).save_pretrained(folder)
+    model = stock(folder)
+    if untie:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+        model.config.tie_word_embeddings = untie != "config"
+    return model
+
+
+def train(model, run):
+    tokens = torch.arange(1, 7)
+    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
+    TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("untie", [None, "weights", "config"])
 @pytest.mark.parametrize(
     ("trained", "targets"),
@@ -288,19 +306,12 @@ def test_a_base_that_cannot_be_used_is_refused(base, tmp_path):
     ],
 )
 def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, untie, trained, targets):
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)).save_pretrained(tmp_path)
-    model, run, tokens = stock(tmp_path), tmp_path / "run", torch.arange(1, 7)
-    if untie:
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-        model.config.tie_word_embeddings = untie != "config"
-    head, embedding = model.lm_head, model.model.embed_tokens
-    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
-    with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(model, lora(target_modules=targets))
-        for name in trained:
-            (head if name == "lm_head" else embedding).weight.requires_grad = True
-        TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
-        loaded = from_pretrained(run)
+    model, run = tied_model(tmp_path, untie), tmp_path / "run"
+    layers = {"lm_head": model.lm_head, "embed_tokens": model.model.embed_tokens}
+    model = peft.get_peft_model(model, lora(target_modules=targets))
+    for name in trained:
+        layers[name].weight.requires_grad = True
+    loaded = from_pretrained(train(model, run))
     assert torch.equal(logits(loaded), logits(model))
     if untie and len(targets) == 2:
         merged = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
@@ -310,3 +321,22 @@ def test_a_head_that_was_trained_apart_from_its_embedding_loads_apart(tmp_path, 
     if untie:
         loaded.tie_weights()
     assert (loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight) == (untie is None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_later_adapter_on_the_head_leaves_it_tied(tmp_path):
+    train(model := peft.get_peft_model(tied_model(tmp_path), lora()), tmp_path / "first")
+    model.add_adapter("second", lora(modules_to_save=["lm_head"]))
+    model.set_adapter("default")
+    loaded = from_pretrained(train(model, tmp_path / "second"))
+    assert loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trainable_tokens_of_an_untied_model_do_not_reach_a_tied_head(tmp_path):
+    base = tied_model(tmp_path, "config")
+    spare = copy.deepcopy(base)
+    run = train(model := peft.get_peft_model(base, lora(trainable_token_indices=[1, 2])), tmp_path / "run")
+    with pytest.raises(tc.UsageError, match="a base whose head is untied"):
+        from_pretrained(run)
+    assert torch.equal(logits(from_pretrained(run, base_model=spare)), logits(model))

@@ -155,6 +155,9 @@ class Adapter:
         if head is None or head is not embedding:
             return
         names = [_unwrapped(f"{name}.weight") for name, module in base.named_modules() if module in layers]
+        tokens = [name.removesuffix("weight") + "trainable_tokens_" for name in names]
+        if sum(any(name.startswith(start) for name in self._held) for start in tokens) == 1 < len(names):
+            raise ValueError("Its trainable tokens were not tied to the head. Pass a base whose head is untied too.")
         saved = [self.replacements[name] for name in names if name in self.replacements]
         if len(self._held.intersection(names)) == 1 < len(names) or (len(saved) == 2 and not torch.equal(*saved)):
             layers[1].weight = copy.deepcopy(head)

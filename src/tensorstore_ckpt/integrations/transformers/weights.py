@@ -148,9 +148,11 @@ class AdapterWeights(WholeWeights):
         return adapter
 
     def objects(self) -> dict[str, Any]:
-        entries, kept = entries_of(self.model), set(self._names)
+        entries = entries_of(self.model)
+        # By identity, since readers take a lone name of a tied weight for a broken tie.
+        kept = {id(entries[name]) for name in self._names if name in entries}
         # A callback may have unfrozen more since training began.
-        self._names = [name for name in entries if name in kept or getattr(entries[name], "requires_grad", False)]
+        self._names = [name for name, it in entries.items() if id(it) in kept or getattr(it, "requires_grad", False)]
         active = self.model.active_adapter if self._is_wrapper else self.model.active_adapters()[0]
         adapter = self._adapter(active, entries, self._has_embeddings.get(active, False))
         prefix = "" if self._is_wrapper else _WRAPPER_PREFIX
