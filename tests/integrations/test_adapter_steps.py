@@ -340,3 +340,10 @@ def test_trainable_tokens_of_an_untied_model_do_not_reach_a_tied_head(tmp_path):
     with pytest.raises(tc.UsageError, match="a base whose head is untied"):
         from_pretrained(run)
     assert torch.equal(logits(from_pretrained(run, base_model=spare)), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+def test_trainable_tokens_of_a_tied_model_load(tmp_path, layer):
+    model = peft.get_peft_model(tied_model(tmp_path), lora(trainable_token_indices={layer: [1, 2]}))
+    assert torch.equal(logits(from_pretrained(train(model, tmp_path / "run"))), logits(model))

@@ -152,14 +152,15 @@ class Adapter:
         for wrapped in ("token_adapter", "base_layer"):
             layers = tuple(getattr(layer, wrapped, layer) for layer in layers)
         embedding, head = (getattr(layer, "_parameters", {}).get("weight") for layer in layers)
-        if head is None or head is not embedding:
+        if head is None or head is not embedding or layers[0] is layers[1]:
             return
-        names = [_unwrapped(f"{name}.weight") for name, module in base.named_modules() if module in layers]
-        tokens = [name.removesuffix("weight") + "trainable_tokens_" for name in names]
-        if sum(any(name.startswith(start) for name in self._held) for start in tokens) == 1 < len(names):
+        modules = {module: _unwrapped(name) for name, module in base.named_modules()}
+        names = [f"{modules[layer]}.weight" for layer in layers]
+        tokens = [any(f"{modules[layer]}.trainable_tokens_" in name for name in self._held) for layer in layers]
+        if tokens == [True, False]:
             raise ValueError("Its trainable tokens were not tied to the head. Pass a base whose head is untied too.")
         saved = [self.replacements[name] for name in names if name in self.replacements]
-        if len(self._held.intersection(names)) == 1 < len(names) or (len(saved) == 2 and not torch.equal(*saved)):
+        if len(self._held.intersection(names)) == 1 or (len(saved) == 2 and not torch.equal(*saved)):
             layers[1].weight = copy.deepcopy(head)
             # Or a resize would tie them again. For a model with an encoder, the flag may also scale the outputs.
             if not base.config.is_encoder_decoder:
