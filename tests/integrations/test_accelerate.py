@@ -86,6 +86,35 @@ def test_a_generator_that_only_the_sampler_has(tmp_path):
     assert_same(second.train(), expected)
 
 
+class Buckets:
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(torch.randperm(8, generator=self.generator).view(4, 2).tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_next_epoch_has_the_same_order(tmp_path, persistent):
+    def start(seed):
+        torch.manual_seed(seed)
+        workers = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+        loader = torch.utils.data.DataLoader(range(8), **workers if persistent else {"batch_sampler": Buckets(seed)})
+        return (accelerator := TensorstoreAccelerator(cpu=True)), accelerator.prepare(loader)
+
+    accelerator, loader = start(0)
+    list(loader)
+    accelerator.save_state(tmp_path)
+    expected = list(loader)
+    accelerator, loader = start(1)
+    accelerator.load_state(tmp_path)
+    assert_same(list(loader), expected)
+
+
 def test_a_save_within_an_accumulation_warns(tmp_path):
     with pytest.warns(tc.CheckpointWarning, match="being accumulated"):
         Job(gradient_accumulation_steps=2).train(save_after=3, folder=tmp_path)

@@ -13,6 +13,7 @@ FURTHER = (
     *("ddp switching", "fsdp switching", "lora switching", "torchrun", "accelerate launch", "bucket"),
     *("accelerate fsdp", "ddp hook", "hook alone", "sft alone", "dpo", "dpo alone"),
     *("fsdp trimmed", "lora trimmed", "dispatching", "accelerate alone", "main process's hook"),
+    "sampler generator",
 )
 
 

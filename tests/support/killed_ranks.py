@@ -228,6 +228,16 @@ def check_dispatching(folder):
     assert_same_ends(found, expected)
 
 
+def check_sampler_generator(folder):
+    """accelerate gives the sampler a generator of its own. These steps lie within epochs and at their ends."""
+    setup = {"layout": "ddp", "accelerator_config": {"use_seedable_sampler": False}, "eval_strategy": "no"}
+    setup |= {"max_steps": 7, "save_total_limit": None}
+    expected = launch(2, trainer_job, folder / "first", **setup)
+    for step in range(3, 7):
+        start = folder / f"first/step-{step:08d}.tsckpt"
+        assert_same_ends(launch(2, trainer_job, folder / str(step), **setup, resume=start), expected)
+
+
 def check_bucket(folder):
     os.chdir(folder)
     url, setup = os.environ["RUN_URL"], {"layout": "fsdp"}
@@ -400,6 +410,7 @@ CHECKS = {
     "dispatching": check_dispatching,
     "fsdp sigterm": partial(check_sigterm_and_best, layout="fsdp"),
     "accelerate": check_accelerate,
+    "sampler generator": check_sampler_generator,
     "sampler seeds": check_sampler_seeds,
     "accelerate alone": partial(check_accelerate, size=1),
     "fsdp hook": partial(check_accelerate, layout="fsdp", way="hook"),

@@ -1,11 +1,11 @@
-"""The state of random generators: the process-wide ones, and those that are objects."""
+"""The state of random generators: the process-wide ones, those that are objects, and those of data loaders."""
 
 from __future__ import annotations
 
 import random
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,3 +51,34 @@ def set_global_state(state: Mapping[str, Any]) -> None:
     if len(saved) > devices:
         message = f"The random state is of {len(saved)} GPUs, but there are {devices}. The run will not repeat exactly."
         warnings.warn(message, CheckpointWarning, stacklevel=3)
+
+
+def loader_generators(*loaders: Any) -> list[Any]:
+    """The torch generators that they shuffle with, under any wrappers of their samplers."""
+    import torch
+
+    owners = list(loaders)
+    for owner in owners:
+        # On several ranks, Lightning makes the user's sampler the dataset of its own.
+        wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)
+        for inner in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
+            if inner is not None and id(inner) not in map(id, owners):
+                owners.append(inner)
+    # accelerate's seedable sampler seeds its own anew in each epoch.
+    owners = [owner for owner in owners if not hasattr(owner, "initial_seed")]
+    found = (getattr(owner, name, None) for owner in owners for name in ("generator", "synchronized_generator"))
+    return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
+
+
+def loader_states(*loaders: Any) -> list[Any]:
+    return [generator.get_state() for generator in loader_generators(*loaders)]
+
+
+def set_loader_states(states: Iterable[Any], *loaders: Any) -> None:
+    for generator, words in zip(loader_generators(*loaders), states, strict=False):
+        generator.set_state(words.cpu())
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    """Whether they are running. Their seed is drawn only when they start, and not in each epoch."""
+    return bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None

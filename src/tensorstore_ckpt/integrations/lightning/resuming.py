@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointWarning
-from ..random_state import global_state, set_global_state
+from ..random_state import global_state, has_persistent_workers, loader_states, set_global_state, set_loader_states
 
 RANDOM_KEY = "tensorstore_ckpt.random"
 
@@ -30,7 +30,7 @@ class RandomState:
         own["reloading"] = {"every": every, "last": self._trainer.fit_loop._last_train_dl_reload_epoch}
         validation = self._trainer.fit_loop.epoch_loop.val_loop
         own["reloading"]["last_validation"] = validation._last_val_dl_reload_epoch
-        own["has_workers"] = [getattr(loader, "_iterator", None) is not None for loader in _loaders_of(validation)]
+        own["has_workers"] = list(map(has_persistent_workers, _loaders_of(validation)))
         ranks = [self._loaded or own]  # Until training has gone on, the run is where the checkpoint left it.
         if self._trainer.world_size > 1:
             # After an error the others may never come, and the first rank would not get to write.
@@ -89,7 +89,7 @@ class RandomState:
         validation.setup_data()
         self._trainer.training = True
         for loader, had in zip(_loaders_of(validation), had_workers, strict=False):
-            if had and getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is None:
+            if had and getattr(loader, "persistent_workers", False) and not has_persistent_workers(loader):
                 iter(loader)
 
     def _leave_ended_epoch(self, loop: Any) -> None:
@@ -147,23 +147,12 @@ class RandomState:
     def _loaders(self) -> list[Any]:
         return _loaders_of(self._trainer.fit_loop)
 
-    def _generators(self) -> list[torch.Generator]:
-        owners = []
-        for loader in self._loaders():
-            batcher = getattr(loader, "batch_sampler", None)
-            owners += [loader, getattr(loader, "sampler", None), batcher, getattr(batcher, "sampler", None)]
-        # On several ranks, Lightning makes the user's sampler the dataset of its own.
-        owners += [getattr(getattr(owner, "dataset", None), "_sampler", None) for owner in owners]
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
-
     def _capture(self) -> dict[str, Any]:
-        return {"global": global_state(), "loaders": [generator.get_state() for generator in self._generators()]}
+        return {"global": global_state(), "loaders": loader_states(*self._loaders())}
 
     def _restore(self, state: dict[str, Any]) -> None:
         set_global_state(state["global"])
-        for generator, words in zip(self._generators(), state["loaders"], strict=False):
-            generator.set_state(words.cpu())
+        set_loader_states(state["loaders"], *self._loaders())
 
 
 def _loaders_of(loop: Any) -> list[Any]:

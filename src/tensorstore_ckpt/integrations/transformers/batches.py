@@ -8,7 +8,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher
 
-from ..random_state import global_state, set_global_state
+from ..random_state import global_state, loader_states, set_global_state, set_loader_states
 
 
 class EpochBatches:
@@ -33,7 +33,7 @@ class EpochBatches:
             return iter(())
         if self.position["batches"]:
             return self._counted(self._replayed())
-        self.position["rng_at_start"] = global_state()
+        self.position |= {"rng_at_start": global_state(), "generators_at_start": loader_states(self._loader)}
         return self._counted(iter(self._loader))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -44,6 +44,7 @@ class EpochBatches:
             except StopIteration:
                 return
             self.position |= {"batches": self.position["batches"] + 1, "rng_at_last_batch": before}
+            self.position["generators"] = loader_states(self._loader)
             yield batch
 
     def _replayed(self) -> Iterator[Any]:
@@ -57,6 +58,7 @@ class EpochBatches:
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(self.position["epoch"])
         set_global_state(self.position.setdefault("rng_at_start", now))
+        set_loader_states(self.position.setdefault("generators_at_start", loader_states(self._loader)), self._loader)
         batches: Iterator[Any] = iter(loader)
         for _ in islice(batches, done - skipped - 1):
             pass

@@ -20,6 +20,7 @@ from ...run.retention import Best
 from ...sharded.collective import load_sharded
 from ...sharded.group import Group
 from ...sharded.rank_state import RankState
+from ..random_state import set_loader_states
 from ..rank_objects import together
 from .batches import EpochBatches
 from .origin import find_origin
@@ -59,6 +60,8 @@ class TrainingRun:
             self._resumption = Resumption(partial(load, storage_options=options.get("storage_options")), self._group)
         # Where the first epoch goes on, if that is not at its start.
         self._first_position: dict[str, Any] | None = None
+        # The states of the loader's generators at the end of the epoch before it.
+        self._first_generators: list[Any] = []
         self._batches = EpochBatches(None, 0, trainer.get_resumed_dataloader)
         self._unrecorded: list[tuple[int, dict[str, Any]]] = []
         # The Trainer's state at the background save whose `on_save` is still to come.
@@ -94,6 +97,7 @@ class TrainingRun:
         if not position["ended"]:
             self._first_position = position
             return position["epoch"], position["batches"]
+        self._first_generators = position.get("generators", [])
         is_finished = trainer.state.global_step >= max(1, trainer.state.max_steps)
         return epochs if is_finished else position["epoch"] + 1, 0
 
@@ -118,7 +122,8 @@ class TrainingRun:
         position, self._first_position = self._first_position, None
         if position:  # This epoch had begun before.
             self.undo_repeated_callbacks()
-        self._resumption, self._epoch_length = None, length
+        set_loader_states(self._first_generators, loader)
+        self._resumption, self._epoch_length, self._first_generators = None, length, []
         self._batches, state = EpochBatches(loader, epoch, skip, position), self._trainer.state
         self._trained_position = dict(self._batches.position)
         if state.global_step >= state.max_steps:  # The Trainer checks only after it has taken a step.
