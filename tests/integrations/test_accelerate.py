@@ -7,6 +7,7 @@ import torch
 import tensorstore_ckpt as tc
 from support import assert_same
 from tensorstore_ckpt.integrations.accelerate import TensorstoreAccelerator
+from tensorstore_ckpt.integrations.random_state import loader_generators
 
 
 @pytest.fixture(autouse=True)
@@ -97,13 +98,9 @@ class Buckets:
         return iter(torch.randperm(8, generator=self.generator).view(4, 2).tolist())
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("persistent", [False, True])
-def test_the_next_epoch_has_the_same_order(tmp_path, persistent):
+def test_a_generator_that_only_the_batch_sampler_has(tmp_path):
     def start(seed):
-        torch.manual_seed(seed)
-        workers = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
-        loader = torch.utils.data.DataLoader(range(8), **workers if persistent else {"batch_sampler": Buckets(seed)})
+        loader = torch.utils.data.DataLoader(range(8), batch_sampler=Buckets(seed))
         return (accelerator := TensorstoreAccelerator(cpu=True)), accelerator.prepare(loader)
 
     accelerator, loader = start(0)
@@ -113,6 +110,10 @@ def test_the_next_epoch_has_the_same_order(tmp_path, persistent):
     accelerator, loader = start(1)
     accelerator.load_state(tmp_path)
     assert_same(list(loader), expected)
+
+
+def test_the_global_generator_is_no_loaders_own():
+    assert not loader_generators(torch.utils.data.DataLoader(range(8), shuffle=True, generator=torch.manual_seed(1)))
 
 
 def test_a_save_within_an_accumulation_warns(tmp_path):

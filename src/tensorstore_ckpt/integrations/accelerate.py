@@ -25,7 +25,7 @@ from ..sharded.collective import ReadWith, load_sharded
 from ..sharded.group import Group
 from ..state.modules import entries_of
 from ..storage.addresses import join
-from .random_state import has_persistent_workers, loader_generators
+from .random_state import loader_generators
 from .rank_objects import RankObjects, together
 from .training_state import stateful_objects
 
@@ -136,7 +136,6 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         group = group_of(manager)
         counts = {"accelerator": {"step": self.step, "iteration": self.save_iteration + 1}}
         own = {"sampler_seeds": [getattr(_sampler(loader), "initial_seed", None) for loader in self._dataloaders]}
-        own["had_workers"] = list(map(has_persistent_workers, self._dataloaders))
         manager.save(step, together(group, lambda: self._objects(models, group).capture(counts, own)))
         self._saving = step if self._checkpoint_options.get("background") else None
         self.project_configuration.iteration += 1
@@ -190,9 +189,6 @@ class TensorstoreAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not strict:
             for model, saved in zip(models, state.get("models") or [state.get("model", {})], strict=False):
                 _complete(saved, self.unwrap_model(model, keep_torch_compile=False))
-        for loader, had_workers in zip(self._dataloaders, state.get("had_workers", ()), strict=False):
-            if had_workers and loader.persistent_workers and not has_persistent_workers(loader):
-                iter(loader.base_dataloader)  # Before the generators return, since starting them draws a number.
         objects.restore(state)
         for sampler, seed in zip(map(_sampler, self._dataloaders), state.get("sampler_seeds", ()), strict=False):
             if sampler is not None and seed is not None:

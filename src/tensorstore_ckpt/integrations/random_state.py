@@ -54,7 +54,7 @@ def set_global_state(state: Mapping[str, Any]) -> None:
 
 
 def loader_generators(*loaders: Any) -> list[Any]:
-    """The torch generators that they shuffle with, under any wrappers of their samplers."""
+    """The torch generators that they shuffle with, under any wrappers of their samplers, but for the global one."""
     import torch
 
     owners = list(loaders)
@@ -67,7 +67,8 @@ def loader_generators(*loaders: Any) -> list[Any]:
     # accelerate's seedable sampler seeds its own anew in each epoch.
     owners = [owner for owner in owners if not hasattr(owner, "initial_seed")]
     found = (getattr(owner, name, None) for owner in owners for name in ("generator", "synchronized_generator"))
-    return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
+    generators = dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator))
+    return [generator for generator in generators if generator is not torch.default_generator]
 
 
 def loader_states(*loaders: Any) -> list[Any]:
@@ -77,8 +78,3 @@ def loader_states(*loaders: Any) -> list[Any]:
 def set_loader_states(states: Iterable[Any], *loaders: Any) -> None:
     for generator, words in zip(loader_generators(*loaders), states, strict=False):
         generator.set_state(words.cpu())
-
-
-def has_persistent_workers(loader: Any) -> bool:
-    """Whether they are running. Their seed is drawn only when they start, and not in each epoch."""
-    return bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointWarning
-from ..random_state import global_state, has_persistent_workers, loader_states, set_global_state, set_loader_states
+from ..random_state import global_state, loader_states, set_global_state, set_loader_states
 
 RANDOM_KEY = "tensorstore_ckpt.random"
 
@@ -30,7 +30,7 @@ class RandomState:
         own["reloading"] = {"every": every, "last": self._trainer.fit_loop._last_train_dl_reload_epoch}
         validation = self._trainer.fit_loop.epoch_loop.val_loop
         own["reloading"]["last_validation"] = validation._last_val_dl_reload_epoch
-        own["has_workers"] = list(map(has_persistent_workers, _loaders_of(validation)))
+        own["has_workers"] = [getattr(loader, "_iterator", None) is not None for loader in _loaders_of(validation)]
         ranks = [self._loaded or own]  # Until training has gone on, the run is where the checkpoint left it.
         if self._trainer.world_size > 1:
             # After an error the others may never come, and the first rank would not get to write.
@@ -89,7 +89,7 @@ class RandomState:
         validation.setup_data()
         self._trainer.training = True
         for loader, had in zip(_loaders_of(validation), had_workers, strict=False):
-            if had and getattr(loader, "persistent_workers", False) and not has_persistent_workers(loader):
+            if had and getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is None:
                 iter(loader)
 
     def _leave_ended_epoch(self, loop: Any) -> None:
