@@ -90,6 +90,13 @@ def save_run(folder, model, processor=(), change=lambda weights: weights, **sett
     return folder
 
 
+def train(model, run):
+    tokens = torch.arange(1, 7)
+    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
+    TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
+    return run
+
+
 def logits(model):
     return model.eval()(input_ids=torch.tensor([[1, 2, 3, 5]])).logits.detach()
 
@@ -183,12 +190,11 @@ def nameless(base):
 
 @pytest.mark.parametrize("make", [with_second_adapter, added, nameless])
 def test_no_reader_drops_the_base_weights_that_a_step_holds(base, tmp_path, make):
-    model, run, tokens = make(base), tmp_path / "run", torch.arange(1, 7)
+    model, run = make(base), tmp_path / "run"
     for name, weight in model.named_parameters():
         weight.requires_grad |= name.endswith(("norm.weight", "proj.base_layer.weight", "original_module.weight"))
-    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
     with warnings.catch_warnings(action="ignore"):
-        TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
+        train(model, run)
     with warnings.catch_warnings(record=True, action="always", category=tc.CheckpointWarning) as caught:
         loaded = [from_pretrained(run, base_model=base)]
         for prefix in (None, "model"):
@@ -283,13 +289,6 @@ def tied_model(folder, untie=False):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
         model.config.tie_word_embeddings = untie != "config"
     return model
-
-
-def train(model, run):
-    tokens = torch.arange(1, 7)
-    arguments = transformers.TrainingArguments(run, max_steps=2, learning_rate=0.1, report_to=[], use_cpu=True)
-    TensorstoreTrainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
-    return run
 
 
 @pytest.mark.filterwarnings("ignore")
